@@ -1,0 +1,1 @@
+"""Earth-OneVision, a remote-sensing vision-language model, in JAX."""

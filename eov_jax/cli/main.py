@@ -1,0 +1,27 @@
+"""The `eov` command."""
+
+import logging
+import sys
+
+import typer
+
+from eov_jax.errors import EovError
+
+app = typer.Typer(
+    help="Earth-OneVision: train, ask and score a remote-sensing vision-language model.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def main() -> None:
+    log = logging.getLogger("eov_jax")
+    log.addHandler(logging.StreamHandler(sys.stderr))
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        app()
+    except (EovError, OSError) as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,1 @@
+"""Records, the questions derived from them, and batches."""

@@ -1,0 +1,1 @@
+"""Captions and questions written by a language model from a record's facts."""

@@ -1,0 +1,1 @@
+"""The network. One implementation serves training and inference; it does no I/O."""

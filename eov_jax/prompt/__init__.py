@@ -1,0 +1,1 @@
+"""What becomes model input: tokens, patches and positions."""

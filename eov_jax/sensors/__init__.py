@@ -1,0 +1,1 @@
+"""From files to the pictures that the encoder sees, and their place on the map."""

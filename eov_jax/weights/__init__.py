@@ -1,0 +1,1 @@
+"""Model folders, and conversion to and from PyTorch."""

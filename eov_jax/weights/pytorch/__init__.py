@@ -1,0 +1,1 @@
+"""The PyTorch classes that an export ships."""
