@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from eov_jax.cli import data
 from eov_jax.errors import EovError
 
 app = typer.Typer(
@@ -14,6 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(data.app, name="data")
 
 
 def main() -> None:
