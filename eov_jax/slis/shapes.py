@@ -76,7 +76,9 @@ class Shape:
     @classmethod
     def from_json(cls, fields: dict[str, Any], image_size: Size | None = None) -> "Shape":
         rows = fields.get("mask")
-        cells = np.array([np.frombuffer(row.encode(), np.uint8) == ord("1") for row in rows]) if rows else None
+        cells = (
+            np.array([np.frombuffer(row.encode(), np.uint8) == ord("1") for row in rows]) if rows else None
+        )
         coordinates = tuple(fields["coordinates"])
         return cls(fields["label"], fields["kind"], coordinates, fields.get("score", 1.0), cells, image_size)
 

@@ -1,0 +1,50 @@
+"""The small parts. Modules hold only weights, and compute in the type of those weights."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+
+def weight(*shape: int) -> nnx.Param:
+    """Declares a weight; `network.assemble` puts the values in."""
+    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32))
+
+
+class Linear(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, bias: bool = True) -> None:
+        self.kernel = weight(inputs, outputs)
+        self.bias = weight(outputs) if bias else None
+
+    def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
+        y = x @ self.kernel[...]
+        return y if self.bias is None else y + self.bias[...]
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        self.scale, self.bias, self.eps = weight(width), weight(width), eps
+
+    def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
+        centred = x.astype(jnp.float32) - x.mean(-1, keepdims=True, dtype=jnp.float32)
+        return (_unit_rms(centred, self.eps) * self.scale[...] + self.bias[...]).astype(x.dtype)
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        self.scale, self.eps = weight(width), eps
+
+    def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
+        return _unit_rms(x.astype(jnp.float32), self.eps).astype(x.dtype) * self.scale[...]
+
+
+def split_heads(x: Float[Array, "... width"], heads: int) -> Float[Array, "... heads head_width"]:
+    return x.reshape(*x.shape[:-1], heads, x.shape[-1] // heads)
+
+
+def join_heads(x: Float[Array, "... heads head_width"]) -> Float[Array, "... width"]:
+    return x.reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1])
+
+
+def _unit_rms(x: Float[Array, "... width"], eps: float) -> Float[Array, "... width"]:
+    return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps)
