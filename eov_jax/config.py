@@ -168,6 +168,7 @@ class QuestionConfig(Settings):
 
     tasks: dict[str, NonNegativeFloat] = {}  # mean number of questions in a view, by task
     other_tasks: NonNegativeFloat = 1.0  # the same, for each task not named in `tasks`
+    max_masks: PositiveInt = 8  # a question whose answer needs more is not derived
     flips: bool = True  # flips and quarter turns
     views: NonNegativeInt = 0  # a record cycles through this many seeded views; 0 draws anew at each visit
     windows: WindowConfig | None = None
