@@ -5,7 +5,14 @@ from collections.abc import Callable, Iterable
 from typing import Annotated, Literal, Self
 
 from etils import epath
-from pydantic import PositiveInt, StringConstraints, ValidationError, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    PositiveInt,
+    StringConstraints,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from eov_jax.config import Settings
 from eov_jax.data.files import folder_of, staged
@@ -63,6 +70,17 @@ class Turn(Settings):
     group: str | None = None  # on an assistant turn: the benchmark's own question type
 
 
+def check_turns(turns: tuple[Turn, ...]) -> tuple[Turn, ...]:
+    roles = [turn.role for turn in turns]
+    spoken = roles[1:] if roles[:1] == ["system"] else roles
+    if not spoken or spoken != ["user", "assistant"] * (len(spoken) // 2):
+        raise ValueError(
+            f"the roles are {roles}, but after an optional system turn, "
+            "user and assistant must alternate and end in an answer"
+        )
+    return turns
+
+
 class Record(Settings):
     version: int = RECORD_VERSION
     id: str = ""
@@ -76,7 +94,7 @@ class Record(Settings):
     label_map: LabelMap | None = None
     change_map: LabelMap | None = None  # what differs between the first date and the last
     captions: tuple[Text, ...] = ()
-    conversations: tuple[tuple[Turn, ...], ...] = ()
+    conversations: tuple[Annotated[tuple[Turn, ...], AfterValidator(check_turns)], ...] = ()
     written_by: str | None = None  # the model that wrote the text, if one did
 
     @field_validator("version")
@@ -84,19 +102,6 @@ class Record(Settings):
     def _check_version(cls, version: int) -> int:
         check_version("the record", version, RECORD_VERSION)
         return version
-
-    @field_validator("conversations")
-    @classmethod
-    def _check_turns(cls, conversations: tuple[tuple[Turn, ...], ...]) -> tuple[tuple[Turn, ...], ...]:
-        for number, turns in enumerate(conversations):
-            roles = [turn.role for turn in turns]
-            spoken = roles[1:] if roles[:1] == ["system"] else roles
-            if not spoken or spoken != ["user", "assistant"] * (len(spoken) // 2):
-                raise ValueError(
-                    f"conversation {number} has the roles {roles}, but after an optional system turn, "
-                    "user and assistant must alternate and end in an answer"
-                )
-        return conversations
 
     @model_validator(mode="after")
     def _check(self) -> Self:

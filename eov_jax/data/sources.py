@@ -19,6 +19,7 @@ from eov_jax.data.files import folder_of, is_remote
 from eov_jax.data.records import Record, parse_record
 from eov_jax.errors import EovError
 from eov_jax.sensors.media import Media, Modality
+from eov_jax.sensors.scene import modality_of
 
 MANIFEST = "manifest.json"  # marks a folder of packed shards
 MAX_LINE_BYTES = 64 << 20
@@ -30,8 +31,6 @@ def stages_of(modality: Modality) -> tuple[Stage, ...]:
 
 def stage_bits(record: Record) -> int:
     """The sum of a record's stages, which are 1 and 2, so that each is a bit."""
-    from eov_jax.sensors.scene import modality_of
-
     return sum(stages_of(modality_of(record.media)))
 
 

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from eov_jax.data.importers.job import Job, expecting, read_json
+from eov_jax.data.importers.job import Job
+from eov_jax.data.importers.text import expecting, read_json
 from eov_jax.data.records import Object, Record, RunLengths
 from eov_jax.errors import EovError
 

@@ -1,10 +1,23 @@
-"""Bringing imported shapes inside their image."""
+"""Imported shapes: turning them, and bringing them inside their image."""
 
+import math
 from collections.abc import Sequence
 
 from eov_jax.data.findings import Findings
 from eov_jax.data.records import Object
 from eov_jax.slis.shapes import Size
+
+
+def turned_box(x: float, y: float, width: float, height: float, radians: float) -> tuple[float, ...]:
+    """The corners of a box about the centre (x, y), turned clockwise on screen."""
+    cos, sin = math.cos(radians), math.sin(radians)
+    offsets = [(dx * width / 2, dy * height / 2) for dx, dy in ((-1, -1), (1, -1), (1, 1), (-1, 1))]
+    return tuple(value for dx, dy in offsets for value in (x + dx * cos - dy * sin, y + dx * sin + dy * cos))
+
+
+def in_pixels(coordinates: Sequence[float], size: Size, scale: float = 1.0) -> tuple[float, ...]:
+    """Coordinates that run from 0 to `scale` along each side."""
+    return tuple(value * size[axis % 2] / scale for axis, value in enumerate(coordinates))
 
 
 def is_inside(coordinates: Sequence[float], size: Size, margin: float = 0.0) -> bool:

@@ -1,99 +1,138 @@
-"""What an importer is given: the user's options, and the means to report what it meets."""
+"""What an importer is given: the user's options, and the means to find files and report what it meets."""
 
-import contextlib
-import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from eov_jax.config import Sensor
 from eov_jax.data.findings import Findings
-from eov_jax.data.importers.layout import Images, guess_image_folder
+from eov_jax.data.importers.layout import Images, guess_image_folder, is_split, key_of, set_root, walk
+from eov_jax.data.importers.text import expecting, read_json, read_lines
 from eov_jax.data.records import Record
-from eov_jax.errors import EovError, explain
+from eov_jax.errors import EovError
 from eov_jax.sensors.media import Media
+from eov_jax.sensors.scene import open_scene
 from eov_jax.slis.shapes import Size
+
+__all__ = ["Job", "expecting", "read_json", "with_all_classes"]
 
 
 @dataclass
 class Job:
     path: Path  # the label file or folder
-    sensor: Sensor | None = None
+    sensors: Sequence[Sensor] = ()  # one, or one for each of `images`
     images: Sequence[Path] = ()
     classes: dict[int, str] = field(default_factory=dict)  # the names of class numbers or mask values
-    split: str | None = None
+    split: str | None = None  # a name, or a file that lists its members
     boxes: str | None = None  # the convention of boxes in text
-    ignore: tuple[int, ...] = ()  # mask values that mean "not labelled"
+    unlabelled: tuple[int, ...] = ()  # mask values
+    bands: str | None = None
+    units: str | None = None
     label_property: str | None = None  # of a GeoJSON feature
     notes: Findings = field(default_factory=Findings)
 
-    def find_images(self, names: Sequence[str]) -> Images:
-        """The folder that the user gave, or else the one near the labels that holds these names."""
-        if len(self.images) > 1:
-            raise EovError("this format takes one --images folder")
-        return Images(self.images[0] if self.images else guess_image_folder(self.path, names))
+    def __post_init__(self) -> None:
+        if len(self.sensors) > 1 and len(self.sensors) != len(self.images):
+            raise EovError("give one --sensor, or one for each --images in the same order")
+
+    @property
+    def sensor(self) -> Sensor | None:
+        return self.sensors[0] if self.sensors else None
 
     def media(self, file: str | Path, declared: Size = (0, 0), **details: Any) -> Media | None:
         """A file with the size that its header gives; None, with a note, if that cannot be read."""
-        from PIL import Image
-
-        media = Media(**{"path": os.path.abspath(file), "sensor": self.sensor, **details})
+        fields = {"path": os.path.abspath(file), "sensor": self.sensor, **details}
+        alone = len(self.sensors) < 2
+        fields.setdefault("bands", self.bands if alone or fields["sensor"] == "multispectral" else None)
+        fields.setdefault("units", self.units if alone or fields["sensor"] == "sar" else None)
+        with expecting("a description of the images", file):
+            media = Media(**fields)
         try:
-            with Image.open(file) as image:
-                size = image.size
-        except OSError as error:
+            size = open_scene([media]).size
+        except EovError as error:
             self.notes.add("skipped, unreadable image", error)
             return None
         if all(declared) and declared != size:
             self.notes.add(
-                "size differs from the label's; coordinates kept", f"{file}: {size}, not {declared}"
+                "size differs from the label's, coordinates kept", f"{file}: {size}, not {declared}"
             )
         return media.model_copy(update={"size": size})
 
-    def image(self, images: Images, name: str, where: object, declared: Size = (0, 0)) -> Media | None:
+    def image(
+        self, images: Images, name: str, where: object, declared: Size = (0, 0), **details: Any
+    ) -> Media | None:
         """The medium that a label names; None, with a note, if there is none."""
         if file := images.find(name):
-            return self.media(file, declared)
+            return self.media(file, declared, **details)
         self.notes.add("skipped, label without an image", f"{where}: no {name} in {images.folder}")
         return None
 
+    def find_images(self, names: Sequence[str], labels: Path | None = None) -> Images:
+        """The folder that the user gave, or else the one near the labels that holds these names."""
+        labels = labels or self.path
+        if len(self.images) > 1:
+            raise EovError("this format takes one --images folder")
+        if not names:
+            raise EovError(f"nothing was imported: {labels} holds no labels of this format")
+        if not self.images:
+            return Images(guess_image_folder(labels, names))
+        of_split = self.images[0] / labels.stem
+        return Images(of_split if is_split(labels.stem) and of_split.is_dir() else self.images[0])
+
     def note_unlabelled(self, images: Images) -> None:
-        for file in images.unused():
-            self.notes.add("skipped, image without a label", file)
+        if not self.split:
+            for file in images.unused():
+                self.notes.add("skipped, image without a label", file)
 
+    def label_folder(self, *usual_names: str) -> Path:
+        """PATH, narrowed to the split's subfolder and to a subfolder of a usual name, if there are such."""
+        if not self.path.is_dir():
+            raise EovError(f"{self.path} is a file; this format takes the folder of the labels")
+        folder = self.path
+        while True:
+            inner = {child.name.lower(): child for child in sorted(folder.glob("*/"))}
+            wanted = [name for name in ((self.split or "").lower(), *usual_names) if name in inner]
+            if wanted:
+                folder = inner[wanted[0]]
+            elif splits := [name for name in inner if is_split(name)]:
+                raise EovError(f"{folder} holds the splits {', '.join(splits)}; choose one with --split")
+            else:
+                return folder
 
-@contextlib.contextmanager
-def expecting(form: str, where: object) -> Iterator[None]:
-    """Turns a failure to read some input into a message with its place and the expected form."""
-    try:
-        yield
-    except ValidationError as error:
-        raise EovError(f"{where}: {explain(error)}; expected {form}") from None
-    except KeyError as error:
-        raise EovError(f"{where}: {error} is missing; expected {form}") from None
-    except (ValueError, TypeError, AttributeError, IndexError, OverflowError, RecursionError) as error:
-        raise EovError(f"{where}: {error}; expected {form}") from None
+    def split_list(self) -> Path:
+        """The file that lists the members of the split."""
+        assert self.split
+        if Path(self.split).is_file():
+            return Path(self.split)
+        root = set_root(self.path)
+        for place in (".", "list", "ImageSets/Main", "ImageSets", "*/ImageSets/Main"):
+            if len(found := list(root.glob(f"{place}/{os.path.basename(self.split)}.txt"))) == 1:
+                return found[0]
+        raise EovError(f"found no folder or list of the split {self.split!r} under {root}")
 
-
-def read_text(file: str | Path) -> str:
-    with expecting("UTF-8 text", file):
-        return Path(file).read_text(encoding="utf-8-sig")
-
-
-def read_json(file: str | Path) -> Any:
-    with expecting("JSON", file):
-        return json.loads(read_text(file))
+    def label_files(self, folder: Path, suffixes: Collection[str]) -> list[str]:
+        """The label files of the split, which is a folder, a list or the start of their names."""
+        files = list(walk(folder, suffixes))
+        if not self.split or self.split.lower() in (part.lower() for part in folder.parts[-2:]):
+            return files
+        if prefixed := [file for file in files if os.path.basename(file).startswith(f"{self.split}_")]:
+            return prefixed
+        listing = self.split_list()
+        members = dict.fromkeys(os.path.basename(key_of(name)) for name in read_lines(listing))
+        present = {key_of(Path(file).stem) for file in files}
+        for name in members:
+            if name not in present:
+                self.notes.add("skipped, listed in the split but not labelled", f"{listing}: {name}")
+        return [file for file in files if key_of(Path(file).stem) in members]
 
 
 def with_all_classes(records: Iterable[Record]) -> Iterator[Record]:
     """For sets that label exhaustively but list no classes: each record gets those seen anywhere."""
     lines, classes = [], set[str]()
     for record in records:
-        lines.append(record.to_json())  # a tenth of the memory of the record
+        lines.append(record.to_json())  # far smaller than the record itself
         classes.update(thing.label for thing in record.objects)
     update = {"classes": tuple(sorted(classes))}
     return (Record.model_validate_json(line).model_copy(update=update) for line in lines)

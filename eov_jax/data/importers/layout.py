@@ -11,16 +11,17 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from eov_jax.errors import EovError
+from eov_jax.sensors.media import PICTURE_SUFFIXES, VIDEO_SUFFIXES
 
 log = logging.getLogger(__name__)
 
-_PICTURES = {".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".jp2", ".ppm", ".pgm"}
-MEDIA_SUFFIXES = frozenset({*_PICTURES, ".mp4", ".avi", ".mov", ".mkv", ".webm", ".m4v"})
+MEDIA_SUFFIXES = frozenset({*PICTURE_SUFFIXES, *VIDEO_SUFFIXES, ".tif", ".tiff", ".jp2"})
 MAX_GUESSED_FOLDERS = 2000
 _SPLIT = re.compile(r"(?<![a-z])(trainval|train|val|test)(?:ing|id|idation)?(?![a-z])", re.IGNORECASE)
+_SPLIT_FOLDER = re.compile(r"(trainval|train|tra|val|test)(ing|id|idation)?[\d_-]*", re.IGNORECASE)
 _PART_OF_A_SET = re.compile(
     r"(annotations?|label(s|txt)?|masks?|images|imagesets|main|text|vqa|captions?|videos|json|(\w+_)?xml"
-    r"|\w+ bounding boxes|(trainval|train|tra|val|test)(ing|id|idation)?[\d_-]*)",
+    r"|\w+ bounding boxes|bigearthnet-s[12])",
     re.IGNORECASE,
 )
 
@@ -28,9 +29,13 @@ _PART_OF_A_SET = re.compile(
 def set_root(path: Path) -> Path:
     """The nearest folder at or above `path` that is not named like a part of a set, as `labels/train` is."""
     folder = Path(os.path.abspath(path if path.is_dir() else path.parent))
-    while _PART_OF_A_SET.fullmatch(folder.name) or _SPLIT.fullmatch(folder.name):
+    while _PART_OF_A_SET.fullmatch(folder.name) or is_split(folder.name):
         folder = folder.parent
     return folder
+
+
+def is_split(name: str) -> bool:
+    return bool(_SPLIT_FOLDER.fullmatch(name))
 
 
 def splits_in(text: object) -> set[str]:
@@ -89,7 +94,7 @@ class Images:
         return (file for file in walk(self.folder) if file not in self._used)
 
 
-def guess_image_folder(labels: Path, names: Sequence[str]) -> Path:
+def guess_image_folder(labels: Path, names: Sequence[str], are_masks: bool = False) -> Path:
     """The one folder of the set that holds these images.
 
     Exact names beat other extensions, then a folder of the labels' split wins, then one named for images.
@@ -100,7 +105,7 @@ def guess_image_folder(labels: Path, names: Sequence[str]) -> Path:
     nearby = itertools.chain.from_iterable(root.glob("*/" * depth) for depth in (1, 2, 3))
     ranks = defaultdict(list)
     for folder in (root, *itertools.islice(nearby, MAX_GUESSED_FOLDERS)):
-        if not os.access(folder, os.R_OK) or folder == Path(os.path.abspath(labels)) != root:
+        if not os.access(folder, os.R_OK) or (are_masks and folder.is_relative_to(os.path.abspath(labels))):
             continue
         exact = any((folder / name).is_file() for name in sample)
         files = (file for file in os.listdir(folder) if os.path.splitext(file)[1].lower() in MEDIA_SUFFIXES)
