@@ -8,6 +8,7 @@ from einops import rearrange
 from jaxtyping import Array, Bool, Float, Int
 
 from eov_jax.model.compute import Compute
+from eov_jax.model.kernels import fused_attention, is_fused
 
 Queries = Float[Array, "rows queries heads width"]
 Keys = Float[Array, "rows keys kv_heads width"]
@@ -33,6 +34,8 @@ class Visibility(NamedTuple):
 
 def attention(q: Queries, k: Keys, v: Keys, visibility: Visibility, compute: Compute) -> Queries:
     q, k, v = (compute.by_rows(x, None, "tensor") for x in (q, k, v))
+    if is_fused(compute.kernel, q.shape[-1]):
+        return fused_attention(q, k, v, visibility.dense(), compute)
     return plain_attention(q, k, v, visibility.dense())
 
 
