@@ -10,48 +10,34 @@ from eov_jax.errors import EovError
 POLARISATIONS = ("VV", "VH", "HH", "HV")  # each co-polarisation, then its cross-polarisation
 SENTINEL2 = ("B01", "B02", "B03", "B04", "B05", "B06", "B07", "B08", "B8A", "B09", "B10", "B11", "B12")
 TRUE_COLOURS = (("B04", "B03", "B02"), ("red", "green", "blue"))
-LANDSAT_8 = (
-    "coastal",
-    "blue",
-    "green",
-    "red",
-    "nir",
-    "swir1",
-    "swir2",
-    "pan",
-    "cirrus",
-    "thermal",
-    "thermal2",
-)
+LANDSAT_8 = ("coastal", "blue", "green", "red", "nir", "swir1", "swir2", "pan", "cirrus", "thermal", "tir2")
 LANDSAT_7 = ("blue", "green", "red", "nir", "swir1", "thermal", "swir2", "pan")
-_BY_WAVELENGTH = (
-    *SENTINEL2,
-    "coastal",
-    "blue",
-    "green",
-    "yellow",
-    "red",
-    "rededge",
-    "nir",
-    "cirrus",
-    "swir1",
-    "swir2",
-)
+_COMMON_NAMES = ("coastal", "blue", "green", "yellow", "red", "rededge", "nir", "cirrus", "swir1", "swir2")
+_BY_WAVELENGTH = (*SENTINEL2, *_COMMON_NAMES)
+_THERMAL = LANDSAT_8[-2:]
 
 PRESETS = {
     "sentinel2-l1c": SENTINEL2,
     "sentinel2-l2a": tuple(name for name in SENTINEL2 if name != "B10"),
     "eurosat": (*(name for name in SENTINEL2 if name != "B8A"), "B8A"),
+    "landsat8": LANDSAT_8[:7],
+    # Of EnMAP's 224 bands, those nearest to Sentinel-2's, but for the two in water vapour.
+    "enmap": (
+        "B01=6",
+        "B02=16",
+        "B03=30",
+        "B04=48",
+        "B05=54",
+        "B06=59",
+        "B07=65",
+        "B08=71",
+        "B8A=75",
+        "B11=149",
+        "B12=193",
+    ),
 }
 
-_SPELLINGS = {
-    "r": "red",
-    "g": "green",
-    "b": "blue",
-    "swir16": "swir1",
-    "swir22": "swir2",
-    "nearinfrared": "nir",
-}
+_SPELLINGS = {"r": "red", "g": "green", "b": "blue", "swir16": "swir1", "swir22": "swir2", "nir08": "nir"}
 _POLARISATION = re.compile(r"(?<![a-z])(vv|vh|hh|hv)(?![a-z])", re.IGNORECASE)
 _SENTINEL2_BAND = re.compile(r"B0?(8A|1[0-2]|[1-9])(?![\dA-Z])", re.IGNORECASE)
 _SENTINEL2_FILE = re.compile(r"(?:^|[_-])(B(?:0[1-9]|1[0-2]|8A))(?:_\d0m)?$", re.IGNORECASE)
@@ -102,11 +88,9 @@ def choose(given: Sequence[str], count: int, where: str) -> dict[int, str]:
 
 
 def advice(count: int) -> str:
-    fitting = [
-        key for key, names in PRESETS.items() if len(names) == count or ("=" in names[0] and count > 200)
-    ]
+    fitting = [key for key, names in PRESETS.items() if count == (224 if key == "enmap" else len(names))]
     preset = f", a preset ({' or '.join(fitting)})" if fitting else ""
-    return f"Give --bands the {count} names in the file's order{preset}, or a choice such as red=3,green=2,blue=1"
+    return f"Give --bands {count} names in the file's order{preset}, or a choice: red=3,green=2,blue=1"
 
 
 def sensor_of(names: Sequence[str]) -> Sensor | None:
@@ -115,7 +99,7 @@ def sensor_of(names: Sequence[str]) -> Sensor | None:
         return "sar"
     if not all(names):
         return None
-    if set(names) <= {"thermal", "thermal2"}:
+    if set(names) <= set(_THERMAL):
         return "infrared"
     return "optical" if set(names) in ({"red", "green", "blue"}, {"pan"}) else "multispectral"
 
@@ -128,7 +112,7 @@ def in_threes(names: Sequence[str]) -> list[tuple[str, ...]]:
     """True colour, then the other bands by wavelength, whatever their order in the file."""
     first = true_colour(names)
     rest = [name for name in _BY_WAVELENGTH if name in names and name not in first]
-    rest += sorted(name for name in names if name not in _BY_WAVELENGTH and not name.startswith("thermal"))
+    rest += sorted(name for name in names if name not in _BY_WAVELENGTH + _THERMAL)
     groups = [first, *(tuple(rest[start : start + 3]) for start in range(0, len(rest), 3))]
-    groups.append(tuple(sorted(name for name in names if name.startswith("thermal"))))  # not reflectance
+    groups.append(tuple(name for name in _THERMAL if name in names))  # not reflectance
     return [group for group in groups if group]

@@ -27,15 +27,17 @@ def read_label_map(
     check_size(media, stack.size)
     x1, y1, x2, y2 = window = window or (0, 0, *scene.size)
     if stack.georeference and scene.georeference:
-        from eov_jax.sensors.alignment import Warp
+        from eov_jax.sensors.alignment import warp_between
 
-        warp = Warp(stack.georeference, stack.size, media.name, scene.georeference, scene.size, scene.name)
-        if not warp.is_identity:
-            return warp.classes(lambda part: _classes(stack, part), window, UNLABELLED)
-    elif stack.size != scene.size:
+        if warp := warp_between(stack.georeference, scene.georeference, media.name, scene.name):
+            warped = warp.apply(
+                lambda part, _: [_classes(stack, part)], window, (x2 - x1, y2 - y1), UNLABELLED
+            )
+            return warped[0] if warped else np.full((y2 - y1, x2 - x1), UNLABELLED, np.int32)
+    if stack.size != scene.size:
         sizes = " and ".join(f"{width} x {height}" for width, height in (stack.size, scene.size))
         raise EovError(f"the label map {media.name} and its image {scene.name} differ in size: {sizes}")
-    return _classes(stack, (x1, y1, x2, y2))
+    return _classes(stack, window)
 
 
 def _open(media: Media) -> Stack:

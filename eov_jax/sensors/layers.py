@@ -14,6 +14,7 @@ from eov_jax.prompt.messages import Panel
 from eov_jax.sensors.measured import MeasuredLayer, described_bands
 from eov_jax.sensors.media import PICTURE_SUFFIXES, VIDEO_SUFFIXES, Limits, Media
 from eov_jax.sensors.pictures import PictureLayer, check_size, file_version, open_picture
+from eov_jax.sensors.products import band_files
 from eov_jax.sensors.stacks import ArrayStack, Stack
 from eov_jax.sensors.video import VideoLayer
 from eov_jax.slis.shapes import Size, Window
@@ -56,14 +57,14 @@ def open_layers(media: Sequence[Media], recipe: SensorRecipe, limits: Limits) ->
 
 
 def fetched(media: Media) -> Media:
-    """The medium with a local path, or with bytes, a PIL image or a NumPy array as its content."""
+    """The medium with a local path, or with its content in memory."""
     if media.content is None and "://" in media.name:
         if not media.name.startswith(("gs://", "s3://")):
             raise EovError(f"{media.name} is an address: download the file first")
         from etils import epath
 
         return media.model_copy(update={"content": epath.Path(media.name).read_bytes()})
-    if media.content is None or isinstance(media.content, bytes | np.ndarray | Image.Image):
+    if media.content is None or isinstance(media.content, bytes | dict | np.ndarray | Image.Image):
         return media
     return media.model_copy(update={"content": np.asarray(media.content)})
 
@@ -77,9 +78,8 @@ def kind_of(media: Media) -> Literal["picture", "video", "stack", "folder"]:
         return "picture" if is_plain and content.size and not np.ma.isMaskedArray(content) else "stack"
     if isinstance(content, Image.Image) or (content is None and media.suffix in PICTURE_SUFFIXES):
         return "picture"
-    if content is None:
-        file_version(media.name)
-        if os.path.isdir(media.name):
+    if (content := media.file_bytes) is None:
+        if media.content is not None or os.path.isdir(file_version(media.name)[0]):
             return "folder"
         with open(media.name, "rb") as file:
             content = file.read(12)
@@ -100,20 +100,23 @@ def open_stack(media: Media, limits: Limits) -> Stack:
 
 
 def _open(media: Media, recipe: SensorRecipe, limits: Limits) -> Layer:
-    if media.content is None and media.suffix not in PICTURE_SUFFIXES:
-        if layer := _open_measured_file(file_version(media.name), media, recipe, limits):
-            return layer
+    may_be_raster = media.content is None and media.suffix not in PICTURE_SUFFIXES
+    if may_be_raster and (layer := _open_measured_file(file_version(media.name), media, recipe, limits)):
+        return layer
     kind = kind_of(media)
     if kind == "video":
         return VideoLayer(media, recipe, limits)
     if kind == "picture" and not _is_described(media):
         return PictureLayer(media, recipe, limits)
-    if kind == "folder":
-        from eov_jax.sensors.products import band_files
+    return _open_product(media, recipe, limits) if kind == "folder" else _measure(media, recipe, limits)
 
-        (product,) = open_layers(band_files(media), recipe, limits)
-        return product
-    return _measure(media, recipe, limits)
+
+def _open_product(media: Media, recipe: SensorRecipe, limits: Limits) -> Layer:
+    first, *others = open_layers(band_files(media), recipe, limits)
+    if others or not isinstance(first, MeasuredLayer):
+        odd = (others or [first])[0].media.name
+        raise EovError(f"{odd} is not one band of the same ground and date as the rest of its folder")
+    return MeasuredLayer(first.bands, media, recipe)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -152,12 +155,15 @@ def _join(first: Layer, second: Layer, recipe: SensorRecipe) -> Layer | None:
     are_band_files = all(band.name and len(band.stack.bands) == 1 for band in bands) and len(names) == len(
         bands
     )
-    if not are_band_files or (first.sensor, first.date) != (second.sensor, second.date):
+    same_sensor = first.media.sensor == second.media.sensor and (first.sensor == "sar") == (
+        second.sensor == "sar"
+    )
+    if not (are_band_files and same_sensor and first.date == second.date):
         return None
     if first.georeference and second.georeference:
         from eov_jax.sensors.alignment import has_same_extent
 
-        if not has_same_extent(first, second):
+        if not has_same_extent(first.georeference, second.georeference):
             return None
     elif first.size[0] * second.size[1] != first.size[1] * second.size[0]:
         return None

@@ -48,6 +48,9 @@ class MeasuredLayer:
 
     @cached_property
     def _tones(self) -> "list[Tone]":
+        shown = [band for group in self._groups for band in group]
+        if unused := [band.name or str(band.index + 1) for band in self.bands if band not in shown]:
+            notice(f"{self.sensor} input leaves out bands {', '.join(unused)}; see --bands and --sensor")
         return [
             fit_tone(group, self.sensor, partial(self._sample, group), self._recipe) for group in self._groups
         ]
@@ -123,7 +126,8 @@ def _with_units(band: Band, media: Media) -> Band:
 def _stated_sensor(bands: Sequence[Band]) -> Sensor | None:
     if bands[0].units in ("amplitude", "power", "decibels") or bands[0].stack.dtype.kind == "c":
         return "sar"
-    return band_names.sensor_of([band.name for band in bands]) or ("optical" if len(bands) == 3 else None)
+    in_colour = len(bands) == 3 or band_names.true_colour([band.name for band in bands])
+    return band_names.sensor_of([band.name for band in bands]) or ("optical" if in_colour else None)
 
 
 def _group(bands: Sequence[Band], sensor: Sensor | None, where: str) -> list[tuple[Band, ...]]:
@@ -147,8 +151,4 @@ def _group(bands: Sequence[Band], sensor: Sensor | None, where: str) -> list[tup
         groups = [tuple(bands)] if len(bands) == 3 else [(band,) for band in bands]
     else:
         raise EovError(f"{where} does not name its bands. {band_names.advice(len(bands[0].stack.bands))}")
-    if unused := [
-        band.name or str(band.index + 1) for band in bands if not any(band in group for group in groups)
-    ]:
-        notice(f"{sensor} input leaves out bands {', '.join(unused)}")
     return groups

@@ -32,7 +32,9 @@ class Media(Settings):
     """A file, a product folder or pixels in memory. What is left unset is read from the file."""
 
     path: str | None = None
-    content: Any = Field(default=None, exclude=True, repr=False)  # a file's bytes, a PIL image or an array
+    content: Any = Field(
+        default=None, exclude=True, repr=False
+    )  # bytes, files by name, a PIL image or an array
     sensor: Sensor | None = None
     size: tuple[PositiveInt, PositiveInt] | None = None  # width, height
     date: str | None = None  # a year, month, day or time; or a place in a series, as "t1"
@@ -65,6 +67,13 @@ class Media(Settings):
     def name(self) -> str:
         """What messages call it."""
         return self.path or ("the file" if isinstance(self.content, bytes) else "the image")
+
+    @property
+    def file_bytes(self) -> bytes | None:
+        """The file itself, where `content` is its bytes, or those of it and its sidecars by name."""
+        if isinstance(self.content, dict):
+            return self.content.get(os.path.basename(self.name))
+        return self.content if isinstance(self.content, bytes) else None
 
     @property
     def suffix(self) -> str:

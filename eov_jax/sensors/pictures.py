@@ -1,6 +1,7 @@
-"""Ordinary pictures, through Pillow. Training reads these far more than anything else, so this path is short."""
+"""Ordinary pictures, through Pillow. Training reads these the most, so their path is short."""
 
 import io
+import logging
 import os
 import threading
 import warnings
@@ -29,6 +30,9 @@ CACHE_BYTES = 256 << 20
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "GIF", "TIFF")
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # `Limits` is the guard
+# What Pillow says of a TIFF that it cannot read is noise: rasterio gets the file next.
+warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")
+logging.getLogger("PIL.TiffImagePlugin").addHandler(logging.NullHandler())
 
 
 class PictureLayer:
@@ -53,6 +57,8 @@ class PictureLayer:
     @cached_property
     def georeference(self) -> "Georeference | None":
         """From a world file or GDAL's .aux.xml beside the picture."""
+        if isinstance(self.media.content, dict):
+            return _open_raster(self.media, self._limits).georeference
         if self.media.content is not None or self.media.path is None:
             return None
         stem, suffix = os.path.splitext(self.media.path)
@@ -104,9 +110,9 @@ def open_picture(media: Media, limits: Limits) -> Iterator[Image.Image]:
     """The picture with only its header read. A failure to decode it inside the block names the file."""
     content = media.content
     try:
-        if content is None or isinstance(content, bytes):
+        if content is None or isinstance(content, bytes | dict):
             with Image.open(
-                media.name if content is None else io.BytesIO(content), formats=_FORMATS
+                media.name if content is None else io.BytesIO(media.file_bytes or b""), formats=_FORMATS
             ) as image:
                 limits.check_picture(media.name, image.size)
                 yield image

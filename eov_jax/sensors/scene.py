@@ -49,7 +49,7 @@ class Scene:
         return all(layer.size == self.size for layer in self._layers)
 
     def read(self, window: Window | None = None) -> "list[Pixels]":
-        """An RGB array for each panel, black where there is no data. Do not write to them: they are shared."""
+        """RGB for each panel, black where there is no data. They are shared: do not write to them."""
         if window is not None:
             self._check(window)
         pictures = []
@@ -117,9 +117,10 @@ def _modality(sensors: Sequence[Sensor | None], is_video: bool) -> Modality:
 def _on_grid(layer: Layer, first: Layer) -> Layer:
     if not (first.georeference and layer.georeference):
         return layer
-    from eov_jax.sensors.alignment import aligned
+    from eov_jax.sensors.alignment import AlignedLayer, warp_between
 
-    return aligned(layer, first)
+    warp = warp_between(layer.georeference, first.georeference, layer.media.name, first.media.name)
+    return AlignedLayer(layer, first, warp) if warp else layer
 
 
 def _in_order(layers: list[Layer]) -> list[tuple[Layer, tuple[Panel, ...]]]:
@@ -143,7 +144,7 @@ def _in_order(layers: list[Layer]) -> list[tuple[Layer, tuple[Panel, ...]]]:
     for layer, time in zip(layers, times, strict=True):
         sensor = (layer.sensor or "optical").replace("sar", "SAR") if len(sensors) > 1 else ""
         titles = [panel.name if len(layer.panels) > 1 else "" for panel in layer.panels]
-        names = [" ".join(filter(None, (sensor, time, title))) for title in titles]
+        names = [" ".join(filter(None, (time, title or sensor))) for title in titles]
         named.append(
             (layer, tuple(replace(p, name=name) for p, name in zip(layer.panels, names, strict=True)))
         )

@@ -54,12 +54,16 @@ def _reflectance_steps(bands: Sequence[Band], sample: "Sample") -> int | None:
     if bands[0].scale is not None:
         return 1
     is_stored = bands[0].stack.dtype.kind in "ui" or _median(sample()) > _MOST_REFLECTANCE
+    if is_stored:
+        notice("no offset is stated, so reflectance is the stored number / 10,000; see --scale and --offset")
     return _SENTINEL2_STEPS if is_stored else 1
 
 
 def _fit_sar(bands: Sequence[Band], sample: "Values", recipe: SensorRecipe) -> "Tone":
     first = bands[0]
     units = first.units or _evident_units(first, sample)
+    if units == "reflectance" or (units != "decibels" and _median(sample) < 0):
+        raise EovError(f"{first.stack.name} cannot be SAR {units}: give --units amplitude, power or decibels")
 
     def decibels(values: "Values") -> "Values":
         if units == "decibels":

@@ -31,7 +31,7 @@ _CONTAINERS = "mov,matroska,avi,mpeg,mpegts"
 
 
 def sample_frames(seconds: "Float[np.ndarray, ' frames']", recipe: SensorRecipe) -> list[int]:
-    """The frames nearest to evenly spaced times, which spread out if the recipe's rate would give too many."""
+    """The frames nearest to evenly spaced times, which spread out if there would be too many."""
     count = math.floor(seconds[-1] * recipe.video_fps + 1e-6) + 1
     last = (count - 1) / recipe.video_fps if 1 < count <= recipe.video_frames else seconds[-1]
     times = np.linspace(0, last, min(max(count, 2), recipe.video_frames))
@@ -85,7 +85,7 @@ class VideoLayer:
 def _open(media: Media) -> "Iterator[tuple[InputContainer, VideoStream]]":
     import av
 
-    file = io.BytesIO(media.content) if media.content is not None else os.path.abspath(media.name)
+    file = io.BytesIO(media.file_bytes or b"") if media.content is not None else os.path.abspath(media.name)
     protocols = "none" if media.content is not None else "file"
     options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": protocols}
     try:
@@ -98,7 +98,7 @@ def _open(media: Media) -> "Iterator[tuple[InputContainer, VideoStream]]":
 
 
 def _index(media: Media, limits: Limits) -> tuple[Size, np.ndarray, float]:
-    """The upright size, every frame's time stamp, and the seconds in one tick. Decodes only the first frame."""
+    """The upright size, every frame's time stamp, and the seconds in one tick. Decodes one frame."""
     with _open(media) as (container, stream):
         limits.check_picture(media.name, (stream.width, stream.height))
         limits.check(media.name, "frames", stream.frames)
