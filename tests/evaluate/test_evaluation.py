@@ -77,7 +77,8 @@ def test_perfect_answers_score_the_maximum_through_the_token_path(perfect):
         least = 0.85 if name.endswith(("change_mask", "segment", "segment_semantic")) else 1 - 1e-9
         assert entry[headline] >= least, name
         assert entry["unparsed"] == entry["truncated"] == entry.get("count_error", 0) == 0, name
-        assert entry.get("ap@0.5:0.95", 1) > 0.95, name
+        # A rotated box's corner may lie outside the image, where no bin reaches.
+        assert entry.get("dota_ap", entry.get("ap@0.5:0.95", 1)) == pytest.approx(1), name
 
 
 @pytest.mark.parametrize(
@@ -88,7 +89,7 @@ def test_perfect_real_masks_reach_the_ceiling_of_the_grid(sample_data, tmp_path,
     import_records("coco", Job(sample_data / labels, ["optical"]), data, "real")
     scores = evaluate(Parrot([data], ["segment"]), [data], tmp_path, tasks=["segment"])["real/segment"]
     assert scores["found"] == 1
-    assert scores["found_miou"] == pytest.approx(ceiling, abs=0.02)
+    assert scores["found_miou"] >= ceiling
 
 
 def test_saved_predictions_give_the_same_scores(perfect, tmp_path):
