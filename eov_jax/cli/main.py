@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from eov_jax.cli import data, evaluate
+from eov_jax.cli import data, evaluate, train
 from eov_jax.errors import EovError
 
 app = typer.Typer(
@@ -15,6 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(train.train)
 app.command("eval")(evaluate.evaluate)
 app.command()(evaluate.score)
 app.add_typer(data.app, name="data")

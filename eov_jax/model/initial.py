@@ -6,10 +6,10 @@ import numpy as np
 from jaxtyping import Float
 
 from eov_jax.config import ModelConfig
-from eov_jax.slis.vocabulary import BINS
+from eov_jax.slis.vocabulary import BINS, Vocabulary
 
 EMBEDDING_STD = 0.05
-_SMOOTH_HARMONICS = 16
+_COORDINATE_HARMONICS = 16
 
 
 def generator(name: str, seed: int) -> np.random.Generator:
@@ -19,7 +19,7 @@ def generator(name: str, seed: int) -> np.random.Generator:
 def initial_weight(
     name: str, shape: tuple[int, ...], config: ModelConfig, seed: int
 ) -> Float[np.ndarray, "..."]:
-    """What the method adds to a backbone starts closed, so that the model first computes what its backbone does."""
+    """ACSA and new DeepStack mergers start closed, so that the model first computes what its backbone does."""
     closed = name == "acsa.norm.scale" or (name.startswith("deepstack.") and name.endswith(".down.kernel"))
     if closed or name.endswith(("bias", "query_biases", "scale_logits")):
         return np.zeros(shape, np.float32)
@@ -32,10 +32,25 @@ def initial_weight(
     return generator(name, seed).standard_normal(shape, np.float32) * np.float32(std)
 
 
-def smooth_coordinates(width: int, rng: np.random.Generator) -> Float[np.ndarray, "bins width"]:
-    """Embeddings of unit variance in which near bins are alike, so that one example teaches its neighbours too."""
-    harmonics = np.arange(1, _SMOOTH_HARMONICS + 1)
-    angles = np.pi * (np.arange(BINS)[:, None] + 0.5) / BINS * harmonics
-    waves = np.concatenate([np.sin(angles), np.cos(angles)], axis=1) / np.sqrt(np.tile(harmonics, 2))
-    table = waves @ rng.standard_normal((waves.shape[1], width))
-    return (table / table.std()).astype(np.float32)
+def spatial_embeddings(
+    vocabulary: Vocabulary, width: int, smooth: bool, rng: np.random.Generator
+) -> Float[np.ndarray, "tokens width"]:
+    """Rows of unit variance. In a smooth start near bins are alike, so each example teaches its neighbours."""
+    rows = rng.standard_normal((len(vocabulary.ids), width), np.float32)
+    if smooth:
+        rows[:BINS] = _smooth(BINS, _COORDINATE_HARMONICS, width, rng)
+        runs = rows[vocabulary.runs.start - vocabulary.first_id :].reshape(2, vocabulary.grid, width)
+        for lengths in runs:
+            lengths[:] = _smooth(vocabulary.grid, vocabulary.grid, width, rng)
+    return rows
+
+
+def _smooth(
+    count: int, harmonics: int, width: int, rng: np.random.Generator
+) -> Float[np.ndarray, "count width"]:
+    """Sines and cosines of the index, the k-th with amplitude 1/sqrt(k), randomly projected."""
+    k = np.arange(1, harmonics + 1)
+    angles = np.pi * (np.arange(count)[:, None] + 0.5) / count * k
+    waves = np.concatenate([np.sin(angles), np.cos(angles)], axis=1) / np.sqrt(np.tile(k, 2))
+    table = waves @ rng.standard_normal((2 * harmonics, width))
+    return table / table.std()

@@ -1,0 +1,49 @@
+"""`eov train`."""
+
+from typing import Annotated
+
+import typer
+
+from eov_jax.cli.hosts import (
+    HOST_TIMEOUT,
+    CoordinatorOption,
+    DistributedOption,
+    HostTimeoutOption,
+    ProcessesOption,
+    ProcessIdOption,
+)
+
+ConfigArgument = Annotated[
+    str, typer.Argument(metavar="CONFIG", help="quickstart, tiny, small, 2b, paper, or a config file.")
+]
+SetOption = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change one key of the config.")
+]
+
+
+def train(
+    config: ConfigArgument,
+    workdir: Annotated[str, typer.Option(metavar="DIR", help="Where the run keeps all that it makes.")],
+    data: Annotated[list[str] | None, typer.Option(metavar="FILE", help="Records to train on.")] = None,
+    val: Annotated[list[str] | None, typer.Option(metavar="FILE", help="Records to validate on.")] = None,
+    assignments: SetOption = None,
+    distributed: DistributedOption = False,
+    coordinator: CoordinatorOption = None,
+    processes: ProcessesOption = None,
+    process_id: ProcessIdOption = None,
+    host_timeout: HostTimeoutOption = HOST_TIMEOUT,
+) -> None:
+    """Train through both PCMA stages. The same command run again resumes."""
+    from eov_jax.train.recipe import load_config
+
+    settings = load_config(config, assignments or (), data or (), val or ())
+
+    from eov_jax.evaluate.scores import format_scores
+    from eov_jax.sharding.hosts import is_leader, join
+    from eov_jax.train import run
+
+    join(distributed, coordinator, processes, process_id, host_timeout)
+    scores = run.train(settings, workdir)
+    if scores and is_leader():
+        typer.echo(format_scores(scores))
+        typer.echo(f"Report: {workdir.rstrip('/')}/eval/report.html")

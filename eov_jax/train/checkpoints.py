@@ -1,0 +1,68 @@
+"""Checkpoints: weights, optimiser state and the place in the data. They restore on any mesh."""
+
+from typing import NamedTuple, Self
+
+import jax
+import numpy as np
+from etils import epath
+from orbax.checkpoint import v1 as ocp
+
+from eov_jax.data.loader import Cursors
+from eov_jax.errors import check_version
+from eov_jax.train.step import State
+
+CHECKPOINT_VERSION = 1
+
+
+class Place(NamedTuple):
+    step: int  # steps done
+    stage: int
+    cursors: Cursors
+    stream: str  # what the cursors are cursors of
+
+
+class Checkpoints:
+    def __init__(self, folder: epath.Path, keep: int) -> None:
+        self._checkpointer = ocp.training.Checkpointer(
+            folder,
+            preservation_policy=ocp.training.preservation_policies.LatestN(keep),
+            cleanup_tmp_directories=True,
+        )
+        latest = self._checkpointer.latest
+        self.latest_step = latest.step if latest else 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._checkpointer.close()
+
+    def save(self, state: State, place: Place) -> None:
+        """Returns once the arrays have left the devices; the files follow."""
+        if place.step <= self.latest_step:
+            return
+        items = {
+            "params": state.trained | state.frozen,
+            "optimizer": _by_path(state.optimizer),
+            "place": place._asdict() | {"version": CHECKPOINT_VERSION, "cursors": place.cursors.tolist()},
+        }
+        self._checkpointer.save_checkpointables_async(place.step, items, force=True)
+        self.latest_step = place.step
+
+    def wait(self) -> None:
+        self._checkpointer.wait()
+
+    def restore(self, abstract: State) -> tuple[State, Place]:
+        place = self._checkpointer.load_checkpointables(self.latest_step, {"place": None})["place"]
+        check_version(f"the checkpoint of step {self.latest_step}", place.pop("version"), CHECKPOINT_VERSION)
+        wanted = {"params": abstract.trained | abstract.frozen, "optimizer": _by_path(abstract.optimizer)}
+        items = self._checkpointer.load_checkpointables(self.latest_step, wanted)
+        trained, frozen = ({name: items["params"][name] for name in part} for part in abstract[:2])
+        moments = [items["optimizer"][path] for path in wanted["optimizer"]]
+        optimizer = jax.tree.unflatten(jax.tree.structure(abstract.optimizer), moments)
+        return State(trained, frozen, optimizer), Place(**place | {"cursors": np.int32(place["cursors"])})
+
+
+def _by_path(tree: object) -> dict[str, jax.Array]:
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
