@@ -30,6 +30,21 @@ class RunLengths(Settings):
     size: tuple[PositiveInt, PositiveInt]  # height, width
     counts: str
 
+    @property
+    def pixels(self) -> int:
+        """How many the runs cover, or -1 if one is impossible. COCO's decoder does not check."""
+        runs: list[int] = []
+        value = shift = 0
+        for character in self.counts:
+            bits = ord(character) - 48
+            value, shift = value | (bits & 31) << shift, shift + 5
+            if not 0 <= bits < 64 or shift > 35:
+                return -1
+            if not bits & 32:  # the number's last character, which holds its sign
+                runs.append(value - (1 << shift if bits & 16 else 0) + (runs[-2] if len(runs) > 2 else 0))
+                value = shift = 0
+        return sum(runs) if min(runs, default=0) >= 0 else -1
+
 
 class Object(Settings):
     """One thing on the ground, with whichever geometry is known."""

@@ -5,6 +5,7 @@ import codecs
 import functools
 import hashlib
 import os
+import re
 import zlib
 from array import array
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,7 @@ from eov_jax.sensors.media import Media, Modality
 from eov_jax.sensors.scene import modality_of
 
 MANIFEST = "manifest.json"  # marks a folder of packed shards
+PLAN = "unfinished.json"  # the manifest, until every shard is written
 MAX_LINE_BYTES = 64 << 20
 
 
@@ -94,14 +96,33 @@ class JsonLines(Source):
 
 
 def open_source(path: epath.PathLike) -> Source:
-    location = epath.Path(path)
-    if location.is_dir():
-        raise EovError(f"{path} is a folder; `eov data import` makes records from one")
-    return JsonLines(path)
+    """A JSON-lines file, a folder of shards, or a TFDS folder, which may end in `:split=S,sensor=S`."""
+    folder, options = _split_options(path)
+    if not folder.is_dir():
+        return JsonLines(path)
+    if (folder / "dataset_info.json").exists():
+        from eov_jax.data.sources_tfds import Tfds
+
+        return Tfds(folder, **options)
+    if (folder / MANIFEST).exists() and not options:
+        from eov_jax.data.shards import Packed
+
+        return Packed(folder)
+    if (folder / PLAN).exists():
+        raise EovError(f"{path} is only partly packed; run the same `eov data pack` again to finish it")
+    raise EovError(f"{path} holds neither packed records nor a TFDS data set; see `eov data import`")
 
 
 def iter_records(path: epath.PathLike) -> Iterator[tuple[str, Record | EovError]]:
     """Each record with its place, in one pass. A bad one comes as its error, and the rest follow."""
+    if _split_options(path)[0].is_dir():
+        source = open_source(path)
+        for index in range(len(source)):
+            try:
+                yield source.describe(index), source[index]
+            except EovError as error:
+                yield source.describe(index), error
+        return
     folder, name = folder_of(path), epath.Path(path).stem
     for index, (number, _, line) in enumerate(_lines(path)):
         where = f"{path}:{number}"
@@ -109,6 +130,15 @@ def iter_records(path: epath.PathLike) -> Iterator[tuple[str, Record | EovError]
             yield where, _complete(parse_record(line, where), folder, name, index)
         except EovError as error:
             yield where, error
+
+
+def _split_options(path: epath.PathLike) -> tuple[epath.Path, dict[str, str]]:
+    options = re.search(r":((?:split|sensor)=[^,=]+(?:,(?:split|sensor)=[^,=]+)?)$", os.fspath(path))
+    if not options:
+        return epath.Path(path), {}
+    return epath.Path(options.string[: options.start()]), dict(
+        pair.split("=") for pair in options[1].split(",")
+    )
 
 
 def _lines(path: epath.PathLike) -> Iterator[tuple[int, int, bytes]]:

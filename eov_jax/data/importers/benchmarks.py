@@ -74,7 +74,7 @@ def read_vrsbench(job: Job) -> Iterator[Record]:
 
 def read_sarlang(job: Job) -> Iterator[Record]:
     """A JSON file of `messages`, or a CSV file of questions, which alone has their types."""
-    job.sensors = job.sensors or ("sar",)
+    job.described = [job.described[0] | {"sensor": job.sensor or "sar"}]
     job.boxes = job.boxes or "text"
     if job.path.suffix.lower() != ".json":
         return chat_records(job, _table_questions(job.path))
@@ -110,7 +110,7 @@ def _table_questions(file: Path) -> Iterator[Chat]:
 
 def read_earthmind(job: Job) -> Iterator[Record]:
     """One task's file. Scenes have their optical and SAR pictures, unless --sensor chooses one."""
-    if len(job.sensors) > 1 or job.sensor not in (None, *_EARTHMIND_FOLDERS):
+    if job.sensor not in (None, *_EARTHMIND_FOLDERS):
         raise EovError("EarthMind-Bench's sensors are optical and sar; leave --sensor out to fuse them")
     near = (*job.images, set_root(job.path), set_root(job.path).parent)
     root = next((folder for folder in near if any(folder.glob("*/img"))), near[0])

@@ -11,7 +11,7 @@ from eov_jax.data.importers.markup import CONVENTIONS, phrase_in, split_boxes
 from eov_jax.data.importers.text import expecting, read_json_rows
 from eov_jax.data.records import Object, Record, Turn, check_turns
 from eov_jax.errors import EovError
-from eov_jax.sensors.media import Media
+from eov_jax.sensors.media import Media, standard_date
 
 _ROW = '"conversations": [{from, value}] or "messages": [{role, content}], with "image", "images" or "video"'
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
@@ -49,16 +49,21 @@ def parse_chat(job: Job, where: str, row: dict[str, Any]) -> Chat:
             markers, stands_for_all = markers + len(inline), stands_for_all or "<video>" in text
             if inline and any(earlier != "system" for earlier, _ in turns):
                 job.notes.add("picture of a later turn, moved to the start", where)
-            turns.append((_ROLES.get(role.lower(), role.lower()), _MARKER.sub(" ", text).strip()))
+            turns.append(plain_turn(role, text))
         if markers and markers != len(files) and not (stands_for_all and files):
             raise ValueError(f"the text marks {markers} pictures, but {len(files)} are given")
         if any(file.startswith(("data:", "http:", "https:")) for file in files):
             raise ValueError("a picture is given by its address; save it to a file")
         files = [file.removeprefix("file://") for file in files]
-        dates = _listed(row.get("timestamp") or []) if len(files) > 1 else []
+        dates = list(map(standard_date, _listed(row.get("timestamp") or []))) if len(files) > 1 else []
         if dates:
             dates, files = map(list, zip(*sorted(zip(dates, files, strict=True)), strict=True))
         return Chat(where, tuple(files), turns, dates=tuple(dates))
+
+
+def plain_turn(role: str, text: str) -> tuple[str, str]:
+    """The role by its usual name, and the text without its picture markers."""
+    return _ROLES.get(role.lower(), role.lower()), _MARKER.sub(" ", text).strip()
 
 
 def chat_records(job: Job, chats: Iterable[Chat]) -> Iterator[Record]:

@@ -76,7 +76,8 @@ def _run_lengths(mask: dict[str, Any]) -> RunLengths:
     if not isinstance(counts, str):
         from pycocotools.mask import frPyObjects
 
-        if sum(counts) != height * width:
-            raise ValueError(f"the runs cover {sum(counts)} pixels of a {width}x{height} mask")
         counts = frPyObjects(mask, height, width)["counts"].decode()
-    return RunLengths(size=(height, width), counts=counts)
+    runs = RunLengths(size=(height, width), counts=counts)
+    if runs.pixels != height * width:
+        raise ValueError(f"the runs do not cover a mask of {width} x {height} pixels")
+    return runs

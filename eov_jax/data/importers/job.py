@@ -9,46 +9,33 @@ from typing import Any
 from eov_jax.config import Sensor
 from eov_jax.data.findings import Findings
 from eov_jax.data.importers.layout import Images, guess_image_folder, is_split, key_of, set_root, walk
-from eov_jax.data.importers.text import expecting, read_json, read_lines
+from eov_jax.data.importers.text import read_lines
 from eov_jax.data.records import Record
 from eov_jax.errors import EovError
 from eov_jax.sensors.media import Media
 from eov_jax.sensors.scene import open_scene
 from eov_jax.slis.shapes import Size
 
-__all__ = ["Job", "expecting", "read_json", "with_all_classes"]
-
 
 @dataclass
 class Job:
     path: Path  # the label file or folder
-    sensors: Sequence[Sensor] = ()  # one, or one for each of `images`
+    described: Sequence[dict[str, Any]] = ({},)  # fields of `Media`: for all images, or for each of `images`
     images: Sequence[Path] = ()
     classes: dict[int, str] = field(default_factory=dict)  # the names of class numbers or mask values
     split: str | None = None  # a name, or a file that lists its members
     boxes: str | None = None  # the convention of boxes in text
     unlabelled: tuple[int, ...] = ()  # mask values
-    bands: str | None = None
-    units: str | None = None
     label_property: str | None = None  # of a GeoJSON feature
     notes: Findings = field(default_factory=Findings)
 
-    def __post_init__(self) -> None:
-        if len(self.sensors) > 1 and len(self.sensors) != len(self.images):
-            raise EovError("give one --sensor, or one for each --images in the same order")
-
     @property
     def sensor(self) -> Sensor | None:
-        return self.sensors[0] if self.sensors else None
+        return self.described[0].get("sensor")
 
     def media(self, file: str | Path, declared: Size = (0, 0), **details: Any) -> Media | None:
         """A file with the size that its header gives; None, with a note, if that cannot be read."""
-        fields = {"path": os.path.abspath(file), "sensor": self.sensor, **details}
-        alone = len(self.sensors) < 2
-        fields.setdefault("bands", self.bands if alone or fields["sensor"] == "multispectral" else None)
-        fields.setdefault("units", self.units if alone or fields["sensor"] == "sar" else None)
-        with expecting("a description of the images", file):
-            media = Media(**fields)
+        media = Media(path=os.path.abspath(file), **self.described[0] | details)
         try:
             size = open_scene([media]).size
         except EovError as error:

@@ -100,6 +100,8 @@ def guess_image_folder(labels: Path, names: Sequence[str], are_masks: bool = Fal
     Exact names beat other extensions, then a folder of the labels' split wins, then one named for images.
     """
     root, sample = set_root(labels), names[:: len(names) // 50 + 1]
+    if are_masks and root.name == (labels.parent if is_split(labels.name) else labels).name:
+        root = root.parent  # a mask folder may have any name
     keys = {os.path.basename(key_of(name)) for name in sample}
     split = splits_in(os.path.relpath(labels, root))
     nearby = itertools.chain.from_iterable(root.glob("*/" * depth) for depth in (1, 2, 3))

@@ -59,12 +59,12 @@ def _scenes(
     """The name, media, mask and labelled values of each scene that is whole."""
     folders = [Images(source) for source in sources]
     tags = [_shared_tag(list(walk(source))) for source in sources]
-    sensors = job.sensors if len(job.sensors) > 1 else [job.sensor] * len(sources)
+    described = job.described if len(job.described) > 1 else [job.described[0]] * len(sources)
     seen = set[int]()
     for file, name in zip(files, names, strict=True):
         found = [
-            job.image(images, name if images.find(name) else name + tag, file, sensor=sensor)
-            for images, tag, sensor in zip(folders, tags, sensors, strict=True)
+            job.image(images, name if images.find(name) else name + tag, file, **details)
+            for images, tag, details in zip(folders, tags, described, strict=True)
         ]
         media, mask = tuple(filter(None, found)), Media(path=os.path.abspath(file))
         if len(media) < len(found):
