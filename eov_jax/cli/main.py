@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from eov_jax.cli import data, evaluate, train
+from eov_jax.cli import ask, data, evaluate, train
 from eov_jax.errors import EovError
 
 app = typer.Typer(
@@ -16,6 +16,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(train.train)
+app.command()(ask.ask)
 app.command("eval")(evaluate.evaluate)
 app.command()(evaluate.score)
 app.add_typer(data.app, name="data")

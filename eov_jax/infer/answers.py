@@ -1,5 +1,6 @@
 """What a model is asked, and what it answers."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
     from jaxtyping import UInt8
 
 MAX_TOKENS = 512  # the default length of an answer: about six masks, or eighty boxes
+_SPATIAL = re.compile(r"<\|(?:loc\d+|o(?:n|ff)\d+|/?label|box|rotated_box|point|mask|/shape)\|>")
+_ONLY_OBJECTS = re.compile(rf"(?:<\|label\|>[^<]*+|{_SPATIAL.pattern}|\s)*")
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,11 @@ class Answer:
     looped: bool = False  # it repeats itself
     tokens: tuple[int, ...] = field(default=(), repr=False)  # as generated, the end marker included
     prompt_tokens: int = field(default=0, repr=False)
+
+    @property
+    def words(self) -> str:
+        """The text without its spatial tokens; empty if it is a bare list of objects."""
+        return "" if self.objects and _ONLY_OBJECTS.fullmatch(self.text) else _SPATIAL.sub("", self.text)
 
     def to_json(self) -> dict[str, Any]:
         objects = [shape.to_json() for shape in self.objects]
