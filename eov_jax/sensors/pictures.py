@@ -86,12 +86,11 @@ class PictureLayer:
         if isinstance(content, np.ndarray) and content.shape[2:] == (3,):
             return content
         with open_picture(self.media, self._limits) as image:
+            is_deep = any(";16B" in str(tile.args) for tile in getattr(image, "tile", ()))
+            if is_deep and (image.mode != "I;16" or image.has_transparency_data):  # Pillow would keep 8 bits
+                return self._stretched(_open_raster(self.media, self._limits))
             if image.mode.startswith(("I", "F")):
                 return self._stretched(ArrayStack(np.asarray(ImageOps.exif_transpose(image)), self.media))
-            if any(
-                ";16B" in str(tile.args) for tile in getattr(image, "tile", ())
-            ):  # Pillow would keep 8 bits
-                return self._stretched(_open_raster(self.media, self._limits))
             upright = ImageOps.exif_transpose(image)
             if not upright.has_transparency_data:
                 return np.asarray(upright if upright.mode == "RGB" else upright.convert("RGB"))

@@ -111,10 +111,15 @@ class RasterStack:
         return Band(self, index, name, units, None if (scale, offset) == (1, 0) else scale, offset)
 
 
+def gdal() -> rasterio.Env:
+    """The settings that GDAL runs under: no credentials are looked for, and no address is opened."""
+    return rasterio.Env(session=DummySession(), **_SETTINGS)
+
+
 @contextmanager
 def _errors_named(name: str) -> Iterator[None]:
     try:
-        with rasterio.Env(session=DummySession(), **_SETTINGS):
+        with gdal():
             yield
     except (RasterioError, CPLE_BaseError) as error:
         if "not recognized as" in str(error):

@@ -37,7 +37,7 @@ def fit_tone(bands: Sequence[Band], sensor: Sensor | None, sample: "Sample", rec
     if sensor != "infrared" and (steps := _reflectance_steps(bands, sample)):
         top, power = steps * recipe.reflectance_max, 1 / recipe.reflectance_gamma
         return lambda values: _rgb(list(_levels(np.maximum(values / top, 0) ** power, 0, 1)))
-    low, high = _stretch(sample(), recipe, skip_zeros=first.stack.dtype.kind == "u" and not first.is_picture)
+    low, high = _stretch(sample(), recipe, may_have_fill=not first.is_picture)
     return lambda values: _rgb(list(_levels(values, low, high)))
 
 
@@ -108,15 +108,20 @@ def _median(values: "Values") -> float:
     return float(np.median(known)) if known.size else 0.0
 
 
-def _stretch(sample: "Values", recipe: SensorRecipe, skip_zeros: bool = False) -> tuple[float, float]:
+def _stretch(sample: "Values", recipe: SensorRecipe, may_have_fill: bool = False) -> tuple[float, float]:
     """One range for all of a panel's bands, which keeps their colour balance."""
-    known = sample[np.isfinite(sample)]
-    measured = known[known != 0] if skip_zeros else known  # an untagged border is zero
-    for values, percentiles in ((measured, recipe.stretch_percentiles), (known, (0, 100))):
-        low, high = np.percentile(values, percentiles) if values.size else (0, 0)
-        if low < high:
-            return float(low), float(high)
-    return 0.0, 2 * float(low) or 1.0  # one value everywhere: mid-grey, or black if it is zero
+    known = sample[np.isfinite(sample)] if np.isfinite(sample).any() else np.zeros(1)
+    least, most = float(known.min()), float(known.max())
+    if least == most:
+        return (
+            (least - abs(least), least + abs(least)) if least else (0, 1)
+        )  # mid-grey, or black if it is zero
+    if may_have_fill:  # an untagged border is zero, or far below all else
+        low, high = np.percentile(known[known > least], recipe.stretch_percentiles).tolist()
+        if low < high and (least == 0 or low - least > high - low):
+            return low, high
+    low, high = np.percentile(known, recipe.stretch_percentiles).tolist()
+    return (low, high) if low < high else (least, most)
 
 
 def _levels(values: "Values", low: float, high: float) -> "UInt8[np.ndarray, '...']":
