@@ -47,7 +47,7 @@ def draw_shapes(
     scale = np.array([picture.width / width, picture.height / height])
     stroke = max(2, round(max(picture.size) / 500))
     for shape in truth:
-        _draw_shape(picture, shape, scale, TRUTH_COLOUR, stroke, filled=False)
+        _draw_shape(picture, shape, scale, TRUTH_COLOUR, stroke + 2, filled=False)
     for shape in shapes:
         _draw_shape(picture, shape, scale, colour_of(shape.label), stroke, filled=True)
     if len(shapes) <= MOST_LABELS:

@@ -24,7 +24,7 @@ def test_a_small_picture_is_enlarged_and_its_shapes_follow():
 
 def test_shapes_may_refer_to_a_larger_image():
     picture = draw_shapes(BLACK, [], size=(640, 480), truth=[Shape("ship", "box", (100, 200, 300, 400))])
-    np.testing.assert_allclose(painted_box(picture), (60, 120, 180, 240), atol=2)
+    np.testing.assert_allclose(painted_box(picture), (60, 120, 180, 240), atol=3)
     assert picture.getpixel((120, 120)) == TRUTH_COLOUR
 
 

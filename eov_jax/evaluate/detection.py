@@ -9,8 +9,8 @@ from itertools import chain
 import numpy as np
 
 from eov_jax.evaluate.overlap import Pairs, ious, pixel_overlap
-from eov_jax.evaluate.predictions import Prediction
-from eov_jax.evaluate.regions import is_unparsed, size_of
+from eov_jax.evaluate.predictions import Prediction, size_of
+from eov_jax.evaluate.regions import is_unparsed
 from eov_jax.evaluate.statistics import Measured, Statistic, Weights, average, divide, mean, ratio
 from eov_jax.evaluate.words import normalise
 from eov_jax.slis.shapes import Shape

@@ -21,9 +21,11 @@ from pydantic import (
 )
 
 from eov_jax.config import Settings
-from eov_jax.data.records import RunLengths
+from eov_jax.data.facts import given_kind, shape_of
+from eov_jax.data.importers.markup import SCALES, split_boxes
+from eov_jax.data.records import Object, RunLengths
 from eov_jax.errors import EovError, check_version, explain
-from eov_jax.slis.shapes import Kind, Shape
+from eov_jax.slis.shapes import Kind, Shape, Size
 from eov_jax.slis.vocabulary import COORDINATE_COUNTS
 
 PREDICTION_VERSION = 1
@@ -151,6 +153,33 @@ class Prediction(Settings):
         """One line, with the version and no other default."""
         fields = self.model_dump_json(exclude_defaults=True, exclude={"version"})
         return f'{{"version":{PREDICTION_VERSION},{fields[1:]}'
+
+
+def check_convention(convention: str | None) -> None:
+    if convention not in (None, *SCALES):
+        raise EovError(f"--boxes must be one of {', '.join(SCALES)}")
+
+
+def with_text_boxes(row: Prediction, convention: str) -> Prediction:
+    """The boxes that an answer spells as text, as objects. A malformed one leaves the answer unparsed."""
+    if row.answer.objects:
+        return row
+    size = size_of(row)
+    try:
+        parts = split_boxes(row.answer.text, convention, size)
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return row
+    boxes = [part for part in parts if isinstance(part, Object)]
+    if len({shape.label for shape in row.truth.objects}) <= 1:  # one class was asked for, in whatever words
+        boxes = [box.model_copy(update={"label": ""}) for box in boxes]
+    shapes = tuple(filter(None, (shape_of(box, given_kind(box) or "box", size) for box in boxes)))
+    return row.model_copy(update={"answer": row.answer.model_copy(update={"objects": shapes})})
+
+
+def size_of(row: Prediction) -> Size:
+    if row.size is None:
+        raise EovError(f"{row.dataset}/{row.task}, id {row.id!r}: scoring it needs the image's `size`")
+    return row.size
 
 
 def read_predictions(path: epath.Path) -> list[Prediction]:

@@ -3,17 +3,22 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 
+from eov_jax.config import Sensor
 from eov_jax.errors import EovError
 from eov_jax.evaluate.captions import score_captions
-from eov_jax.evaluate.predictions import Prediction
-from eov_jax.evaluate.regions import size_of
+from eov_jax.evaluate.predictions import Prediction, size_of
 from eov_jax.evaluate.statistics import Statistic, average, mean
 from eov_jax.evaluate.words import is_exact, read_number
 
 Rule = Callable[[Sequence[Prediction]], Mapping[str, Statistic | float]]
+
+# Scored as captions, and rated by a judge.
+OPEN_ENDED = ("caption", "caption_detailed", "caption_region", "change_caption", "video_caption", "reason")
+HEARD = "paper_second_hand"  # a figure from others' notes on the paper; the rest are from its abstract
 
 
 @dataclass(frozen=True)
@@ -23,16 +28,24 @@ class Figure:
     task: str
     metric: str
     value: float
-    second_hand: bool = True  # from others' notes on the paper, where the rest are from its abstract
+    source: str = "paper"
     modality: str = ""  # of the input that it was measured on, where the benchmark has several
 
 
 @dataclass(frozen=True)
 class Protocol:
-    tasks: tuple[str, ...]
-    rules: Mapping[str, Rule] = field(default_factory=dict)  # by task; their metrics join the usual ones
+    name: str = ""
+    tasks: tuple[str, ...] = ()
     figures: tuple[Figure, ...] = ()
-    lenient: bool = False  # a judge decides the open answers that `lenient_match` leaves undecided
+    format: str | None = None  # this and the next two import the benchmark as it is published
+    sensor: Sensor | None = None
+    split: str | None = None
+    rules: Mapping[str, Rule] = field(default_factory=dict)  # by task; their metrics join the usual ones
+    vqa_judgement: Literal["rating", "verdict"] | None = None
+
+    def rates(self, task: str) -> bool:
+        """Whether a judge rates its answers from 1 to 5."""
+        return task in OPEN_ENDED or (task, self.vqa_judgement) == ("vqa", "rating")
 
 
 def lenient_match(row: Prediction) -> bool | None:
@@ -99,45 +112,69 @@ def _strict_choice(rows: Sequence[Prediction]) -> dict[str, Statistic]:
     return {"strict_accuracy": mean([row.answer.text.strip() == row.truth.text.strip() for row in rows])}
 
 
-PROTOCOLS = {
-    "opt-rsvg": Protocol(("ground",), figures=(Figure("ground", "p@0.5", 0.8752, second_hand=False),)),
-    "dior-rsvg": Protocol(("ground",), figures=(Figure("ground", "p@0.5", 0.9441),)),
-    "rsvg-hr": Protocol(("ground",), figures=(Figure("ground", "p@0.5", 0.8236),)),
-    "vrsbench": Protocol(
-        ("vqa", "ground", "caption", "caption_detailed"),
-        {"vqa": _lenient, "ground": _vrsbench_grounding},
-        (Figure("vqa", "lenient_accuracy", 0.8032),),
-        lenient=True,
+PROTOCOLS = (
+    Protocol("opt-rsvg", ("ground",), (Figure("ground", "p@0.5", 0.8752),), "rsvg", "optical", "test"),
+    Protocol(
+        "dior-rsvg", ("ground",), (Figure("ground", "p@0.5", 0.9441, HEARD),), "rsvg", "optical", "test"
     ),
-    "rsvqa-lr": Protocol(("vqa",), {"vqa": _rsvqa("count")}, (Figure("vqa", "rsvqa_accuracy", 0.9291),)),
-    "rsvqa-hr": Protocol(("vqa",), {"vqa": _rsvqa("area")}, (Figure("vqa", "rsvqa_accuracy", 0.8636),)),
-    "bigearthnet": Protocol(
+    Protocol(
+        "vrsbench",
+        ("vqa", "ground", "caption"),
+        (Figure("vqa", "lenient_accuracy", 0.8032, HEARD),),
+        "vrsbench",
+        "optical",
+        rules={"vqa": _lenient, "ground": _vrsbench_grounding},
+        vqa_judgement="verdict",
+    ),
+    *(
+        Protocol(
+            name,
+            ("vqa",),
+            (Figure("vqa", "rsvqa_accuracy", figure, HEARD),),
+            "rsvqa",
+            "optical",
+            "test",
+            rules={"vqa": _rsvqa(binned)},
+        )
+        for name, figure, binned in (("rsvqa-lr", 0.9291, "count"), ("rsvqa-hr", 0.8636, "area"))
+    ),
+    Protocol(
+        "bigearthnet",
         ("classify_multi",),
-        figures=(
-            Figure("classify_multi", "token_recall", 0.7574, second_hand=False, modality="multispectral"),
-            Figure("classify_multi", "token_recall", 0.7803, modality="optical"),
-        ),
-    ),
-    "sarlang": Protocol(
-        ("vqa", "caption", "caption_detailed"),
-        {"vqa": _lenient, "caption": _raw_captions, "caption_detailed": _raw_captions},
-        (Figure("vqa", "lenient_accuracy", 0.8068, second_hand=False),),
-        lenient=True,
-    ),
-    "earthmind": Protocol(
-        ("choose", "reason", "caption", "caption_detailed"),
-        {"choose": _strict_choice},
         (
-            Figure("choose", "accuracy", 0.8194, second_hand=False, modality="fusion"),
-            Figure("choose", "accuracy", 0.8070, modality="optical"),
-            Figure("choose", "accuracy", 0.7610, modality="sar"),
+            Figure("classify_multi", "token_recall", 0.7574, modality="multispectral"),
+            Figure("classify_multi", "token_recall", 0.7803, HEARD, "optical"),
         ),
+        "bigearthnet",
+        "multispectral",
+        "test",
     ),
-}
+    Protocol(
+        "sarlang",
+        ("vqa", "caption"),
+        (Figure("vqa", "lenient_accuracy", 0.8068),),
+        "sarlang",
+        rules={"vqa": _lenient, "caption": _raw_captions},
+        vqa_judgement="verdict",
+    ),
+    Protocol(
+        "earthmind",
+        ("choose", "vqa", "caption"),
+        (
+            Figure("choose", "accuracy", 0.8194, modality="fusion"),
+            Figure("choose", "accuracy", 0.8070, HEARD, "optical"),
+            Figure("choose", "accuracy", 0.7610, HEARD, "sar"),
+        ),
+        "earthmind",
+        rules={"choose": _strict_choice, "vqa": lambda rows: score_captions(rows).metrics},
+        vqa_judgement="rating",
+    ),
+)
+NO_PROTOCOL = Protocol()
 
 
 def find_protocol(name: str | None) -> Protocol:
-    """No name gives a protocol with no tasks, rules or figures of its own."""
-    if name is not None and name.lower() not in PROTOCOLS:
-        raise EovError(f"no protocol is named {name!r}; the protocols are {', '.join(PROTOCOLS)}")
-    return PROTOCOLS[name.lower()] if name else Protocol(())
+    by_name = {protocol.name: protocol for protocol in PROTOCOLS}
+    if name is not None and name.lower() not in by_name:
+        raise EovError(f"no protocol is named {name!r}; the protocols are {', '.join(by_name)}")
+    return by_name[name.lower()] if name else NO_PROTOCOL

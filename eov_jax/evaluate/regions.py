@@ -5,12 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from eov_jax.errors import EovError
 from eov_jax.evaluate.overlap import area, intersections_and_unions, pixel_overlap
-from eov_jax.evaluate.predictions import Prediction
+from eov_jax.evaluate.predictions import Prediction, size_of
 from eov_jax.evaluate.statistics import Measured, Statistic, average, mean, ratio
 from eov_jax.evaluate.words import normalise
-from eov_jax.slis.shapes import Shape, Size
+from eov_jax.slis.shapes import Shape
 
 THRESHOLDS = (0.5, 0.6, 0.7, 0.8, 0.9)
 _DENIAL = re.compile(r"\b(no|not|none|nothing|unchanged)\b|n't\b|^\W*\[\s*\]\W*$")
@@ -19,14 +18,6 @@ _DENIAL = re.compile(r"\b(no|not|none|nothing|unchanged)\b|n't\b|^\W*\[\s*\]\W*$
 def is_unparsed(row: Prediction) -> bool:
     """An answer that neither gives a shape nor says that there is none."""
     return not row.answer.objects and not _DENIAL.search(row.answer.text.casefold())
-
-
-def size_of(row: Prediction) -> Size:
-    if row.size is None:
-        raise EovError(
-            f"{row.dataset}/{row.task}, id {row.id!r}: this task is scored with the image's `size`"
-        )
-    return row.size
 
 
 def score_grounding(rows: Sequence[Prediction]) -> Measured:

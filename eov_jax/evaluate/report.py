@@ -78,9 +78,11 @@ def _brief(said: Said) -> str:
 
 
 def _extremes(entry: Entry, each_end: int) -> Iterator[tuple[str, Prediction]]:
-    order = np.argsort(-entry.quality, kind="stable")
-    yield from (("best", entry.rows[index]) for index in order[:each_end])
-    yield from (("worst", entry.rows[index]) for index in order[each_end:][::-1][:each_end])
+    # Rightly finding nothing scores well, but shows little.
+    best = np.lexsort((-entry.quality, [not row.truth.objects for row in entry.rows]))[:each_end]
+    worst = [index for index in np.argsort(entry.quality, kind="stable") if index not in best][:each_end]
+    yield from (("best", entry.rows[index]) for index in best)
+    yield from (("worst", entry.rows[index]) for index in worst)
 
 
 def _pictures(row: Prediction, source: Source | None, recipe: SensorRecipe) -> list[str]:
@@ -101,7 +103,7 @@ def _pictures(row: Prediction, source: Source | None, recipe: SensorRecipe) -> l
     for pixels in shown:
         picture = Image.fromarray(pixels)
         picture.thumbnail((PICTURE_SIDE, PICTURE_SIDE))
-        pictures.append(data_uri(draw_shapes(picture, said, row.size, true) if said or true else picture))
+        pictures.append(data_uri(draw_shapes(picture, said, row.size, true)))
     return pictures
 
 

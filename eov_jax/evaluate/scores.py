@@ -10,7 +10,7 @@ import numpy as np
 
 from eov_jax.evaluate import captions, detection, regions, words
 from eov_jax.evaluate.predictions import Prediction
-from eov_jax.evaluate.protocols import Protocol
+from eov_jax.evaluate.protocols import HEARD, OPEN_ENDED, Protocol
 from eov_jax.evaluate.statistics import Measured, Statistic, estimate, mean, within
 
 Scores = dict[str, dict[str, Any]]
@@ -30,7 +30,6 @@ def score_segments(rows: Sequence[Prediction]) -> Measured:
     return measured
 
 
-OPEN_ENDED = ("caption", "caption_detailed", "caption_region", "change_caption", "video_caption", "reason")
 CLASSIFYING = ("classify", "classify_region", "video_classify")
 SCORERS: dict[str, Scorer] = {
     **dict.fromkeys((*CLASSIFYING, "compare", "relation", "vqa"), words.score_exact),
@@ -74,7 +73,7 @@ def _score_entry(rows: Sequence[Prediction], protocol: Protocol, meteor: bool) -
     metrics = {**(protocol.rules[task](rows) if task in protocol.rules else {}), **measured.metrics}
     if meteor and "rouge_l" in metrics:
         metrics["meteor"] = captions.meteor(rows)
-    if any(row.judge for row in rows) and task in OPEN_ENDED:
+    if protocol.rates(task) and any(row.judge for row in rows):
         ratings = np.array([row.rating or 0 for row in rows])
         metrics |= {"rating": mean(ratings, among=ratings > 0), "unjudged": int((ratings == 0).sum())}
 
@@ -92,8 +91,9 @@ def _score_entry(rows: Sequence[Prediction], protocol: Protocol, meteor: bool) -
     for figure in figures:
         if not figure.modality or figure.modality in modalities:
             part = f":{figure.modality}" if figure.modality and len(set(modalities)) > 1 else ""
-            source = "paper_second_hand" if figure.second_hand else "paper"
-            scores[f"{figure.metric}{part}_{source}"] = figure.value
+            scores[f"{figure.metric}{part}_{figure.source}"] = figure.value
+    if judges := sorted({row.judge for row in rows if row.judge}):
+        scores["judge"] = ", ".join(judges)
     for key in ("data_hash", "weights_hash"):
         if hashes := sorted({getattr(row, key) for row in rows} - {""}):
             scores[key] = (
@@ -111,7 +111,7 @@ def _breakdown(name: str, metric: Statistic | float, values: Sequence[str]) -> d
 
 def metrics_of(scores: Mapping[str, Any]) -> list[str]:
     """The metrics of an entry, headline first, without their intervals, the paper's figures or the counts."""
-    others = ("_low", "_high", "_paper", "_paper_second_hand")
+    others = ("_low", "_high", "_paper", f"_{HEARD}")
     return [name for name, value in scores.items() if isinstance(value, float) and not name.endswith(others)]
 
 
@@ -121,7 +121,7 @@ def interval_of(scores: Mapping[str, Any], metric: str) -> str:
 
 
 def paper_figure_of(scores: Mapping[str, Any], metric: str) -> str:
-    for source, mark in (("paper", ""), ("paper_second_hand", ", second-hand")):
+    for source, mark in (("paper", ""), (HEARD, ", second-hand")):
         if figure := scores.get(f"{metric}_{source}"):
             return f"paper {figure:.4f}{mark}"
     return ""

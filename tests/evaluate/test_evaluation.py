@@ -11,7 +11,8 @@ from eov_jax.data.sources import open_source
 from eov_jax.data.tasks.derive import evaluation_conversations
 from eov_jax.data.tasks.names import TASKS
 from eov_jax.errors import EovError
-from eov_jax.evaluate.run import evaluate, rescore
+from eov_jax.evaluate.protocols import find_protocol
+from eov_jax.evaluate.run import Scoring, evaluate, import_benchmark, rescore
 from eov_jax.evaluate.scores import SCORERS, format_scores, metrics_of
 from eov_jax.infer.answers import Answer
 from eov_jax.prompt.prompter import Prompter
@@ -86,7 +87,7 @@ def test_perfect_answers_score_the_maximum_through_the_token_path(perfect):
 )
 def test_perfect_real_masks_reach_the_ceiling_of_the_grid(sample_data, tmp_path, labels, ceiling):
     data = str(tmp_path / "real.jsonl")
-    import_records("coco", Job(sample_data / labels, ["optical"]), data, "real")
+    import_records("coco", Job(sample_data / labels), data, "real")
     scores = evaluate(Parrot([data], ["segment"]), [data], tmp_path, tasks=["segment"])["real/segment"]
     assert scores["found"] == 1
     assert scores["found_miou"] >= ceiling
@@ -164,3 +165,32 @@ def test_text_stays_text_in_the_report(tmp_path):
     page = (tmp_path / "report.html").read_text()
     assert "<script" not in page
     assert "&lt;script&gt;alert(1)" in page
+
+
+def test_a_protocol_imports_the_published_files_and_prints_the_papers_figure(sample_data, tmp_path):
+    protocol = find_protocol("RSVQA-LR")
+    paths = import_benchmark([str(sample_data / "rsvqa_lr/LR_split_val_questions.json")], protocol, tmp_path)
+    assert import_benchmark(paths, protocol, tmp_path) == paths
+    scores = evaluate(Parrot(paths), paths, tmp_path, limit=1, scoring=Scoring(protocol))
+    assert scores["rsvqa-lr/vqa"]["count"] == 100
+    assert re.search(r"rsvqa_accuracy +1.000 +paper 0.9291, second-hand", format_scores(scores))
+
+
+@pytest.mark.parametrize(
+    ("convention", "answer", "p"),
+    [
+        ("qwen", '```json\n[{"bbox_2d": [100, 200, 300, 400], "label": "boat"}]\n```', 1),
+        ("geochat", "<p>a boat</p> {<15><10><25><50>|<90>}", 1),
+        ("pixels", "It is at [20, 20, 60, 40].", 1),
+        ("0-100", "It is at [20, 20, 60, 40].", 0),
+        ("qwen", '[{"bbox_2d": [100, 200,', 0),
+    ],
+)
+def test_another_models_boxes_are_read_by_a_declared_convention(tmp_path, convention, answer, p):
+    truth = {"objects": [{"label": "ship", "kind": "box", "coordinates": [20, 20, 60, 40]}]}
+    row = {"dataset": "set", "size": [200, 100], "truth": truth, "answer": answer}
+    (tmp_path / "rows.jsonl").write_text(
+        "\n".join(json.dumps(row | {"task": task}) for task in ("ground", "detect"))
+    )
+    scores = rescore(tmp_path / "rows.jsonl", scoring=Scoring(boxes=convention))
+    assert scores["set/ground"]["p@0.5"] == scores["set/detect"]["f1@0.5"] == p
