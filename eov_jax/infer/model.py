@@ -95,7 +95,7 @@ class Model:
         questions = [question] if isinstance(question, str) else list(question)
         if not all(isinstance(text, str) and text.strip() for text in questions):
             raise EovError("a question must be text, and not empty")
-        self._notice_shrinking(scene)
+        self.notice_shrinking(scene)
         conversations = [[Message("user", parse_question(text, scene.size))] for text in questions]
         inquiry = Inquiry(scene.panels, scene.read(), scene.size, conversations, scene.name)
         (answers,) = self.answer([inquiry], max_tokens, sampling)
@@ -186,9 +186,10 @@ class Model:
             for request in (request for group in held for request in group):
                 request.cancelled = True
 
-    def _notice_shrinking(self, scene: Scene) -> None:
+    def notice_shrinking(self, scene: Scene) -> bool:
+        """Warns if the model sees the scene far smaller than it is, and says whether it warned."""
         if not scene.panels:
-            return
+            return False
         seen = next(p.size for p in self.prompter.pictures(scene.panels) if scene.first_panel in p.panels)
         factor = math.sqrt(math.prod(scene.size) / math.prod(seen))
         if factor >= _SHRINK_NOTICE:
@@ -196,6 +197,7 @@ class Model:
                 "%s is %d x %d pixels and was shrunk %.0f times, to %d x %d; `scan` keeps the detail",
                 *(scene.name, *scene.size, factor, *seen),
             )
+        return factor >= _SHRINK_NOTICE
 
 
 def load(
