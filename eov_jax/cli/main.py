@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from eov_jax.cli import ask, data, evaluate, predict, train
+from eov_jax.cli import ask, data, derive, evaluate, predict, train
 from eov_jax.errors import EovError
 
 app = typer.Typer(
@@ -20,6 +20,8 @@ app.command()(ask.ask)
 app.command()(predict.predict)
 app.command("eval")(evaluate.evaluate)
 app.command()(evaluate.score)
+data.app.command()(derive.build)
+data.app.command()(derive.synthesize)
 app.add_typer(data.app, name="data")
 
 

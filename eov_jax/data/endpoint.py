@@ -5,7 +5,7 @@ import random
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -109,6 +109,7 @@ class Endpoint:
         try:
             choice = self._client.chat.completions.create(model=self.model, **request).choices[0]
             text = choice.message.content or choice.message.refusal or ""
+            text = text.encode(errors="replace").decode()  # JSON can spell half a character
             return Reply(self._without_key(text.strip()), choice.finish_reason == "length")
         except openai.APIStatusError as error:
             status, wait = error.status_code, error.response.headers.get("retry-after", "")
@@ -132,7 +133,7 @@ class Endpoint:
         # A placeholder such as "x" or "EMPTY" is no secret, and replacing it would spoil ordinary words.
         return text.replace(self._key, "[key]") if len(self._key) > 5 else text
 
-    def map(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    def map(self, function: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
         """`function` over `items` on `concurrency` threads: lazy, in order, with a bounded look-ahead."""
         pool, running = ThreadPoolExecutor(self.concurrency), deque[Future[R]]()
         try:

@@ -33,7 +33,7 @@ def caption_task(modality: Modality) -> str:
 def summary(evidence: Evidence) -> str:
     """One sentence of what is in view; empty if nothing is known to be."""
     things = [
-        counted(name, number) if name in evidence.certain else f"at least {counted(name, number)}"
+        ("" if number == 1 or name in evidence.certain else "at least ") + counted(name, number)
         for name, number in sorted(Counter(sighting.label for sighting in evidence.seen).items())
     ]
     ground = [
@@ -97,8 +97,14 @@ def caption_grounded(evidence: Evidence, dice: Dice) -> Questions:
 
 
 def change_caption(evidence: Evidence, dice: Dice) -> Questions:
-    if evidence.record.captions or not (change := evidence.change) or not change.complete:
-        return
+    if not evidence.record.captions and (text := changes(evidence)):
+        yield dice.wording(*CAPTION_PROMPTS["change_caption"]), text
+
+
+def changes(evidence: Evidence) -> str:
+    """What the change map shows; empty if there is none, or part of it is not labelled."""
+    if not (change := evidence.change) or not change.complete:
+        return ""
     sentences = []
     for name, pixels in sorted(change.masks.items()):
         boxes = [patch.bounds for patch in patches(name, pixels)]
@@ -106,9 +112,10 @@ def change_caption(evidence: Evidence, dice: Dice) -> Questions:
         where = (
             f"at the {place}" if len(boxes) == 1 else f"in {len(boxes)} places, the largest at the {place}"
         )
-        sentences.append(sentence(f"{_change_of(name)} {where}, over {percent(pixels.mean())} of the image"))
-    unchanged = sentence(f"no {' or '.join(map(_change_of, change.absent)) or 'change'}")
-    yield dice.wording(*CAPTION_PROMPTS["change_caption"]), " ".join(sentences) or unchanged
+        sentences.append(
+            sentence(f"{_change_of(name)} {where}, covering {percent(pixels.mean())} of the image")
+        )
+    return " ".join(sentences) or sentence(f"no {' or '.join(map(_change_of, change.absent)) or 'change'}")
 
 
 def _change_of(name: str) -> str:

@@ -57,6 +57,10 @@ _PHRASE_TASKS = ("ground", "ground_rotated", "segment")
 _WINDOW_ATTEMPTS = 8
 
 
+class NothingToAsk(EovError):
+    """No enabled task applies to a record."""
+
+
 def derive(
     record: Record, scene: "Scene", settings: QuestionConfig, rng: np.random.Generator
 ) -> list[Example]:
@@ -101,7 +105,7 @@ def derive(
         for task in tasks:
             for conversation in _ask(task, evidence, thrown):
                 return [Example(evidence.view, (conversation,))]
-    raise EovError(
+    raise NothingToAsk(
         f"record {record.id!r} of {record.dataset!r} has nothing to ask: no enabled task applies to it. "
         "Check `tasks`, `other_tasks` and `max_masks` under `questions`, or remove the record"
     )

@@ -90,6 +90,11 @@ class Evidence:
         self.present = [name for name, group in self.listed.items() if group]
         self.absent = [name for name, group in self.certain.items() if not group]
 
+    @property
+    def all_known(self) -> bool:
+        """Whether every object in view belongs to a class that is `certain`."""
+        return not (self._doubtful or self._unlisted) and all(one.label in self.certain for one in self.seen)
+
     def supports(self, name: str, kind: Kind) -> bool:
         """Whether all of a class in view has this kind of shape. An absent class goes by the whole record."""
         items = [sighting.item for sighting in self.listed[name]] or self.record.objects
@@ -106,12 +111,12 @@ class Evidence:
     def _read(self, label_map: LabelMap | None) -> Cover | None:
         if label_map is None or not self.local:
             return None
-        from eov_jax.sensors.labels import read_label_map
+        from eov_jax.sensors.labels import UNLABELLED, read_label_map
 
         window = None if self.view.is_whole(self.scene.size) else self.view.window
         values = self.view.apply(read_label_map(label_map.media, self.scene, window))
         masks = facts.class_masks(label_map, values)
-        complete = not (label_map.ignore and np.isin(values, label_map.ignore).any())
+        complete = not any((values == value).any() for value in (UNLABELLED, *label_map.ignore))
         names = dict.fromkeys(
             name for value, name in label_map.classes.items() if value not in label_map.ignore
         )

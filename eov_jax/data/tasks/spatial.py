@@ -39,8 +39,8 @@ def asked_classes(evidence: Evidence, dice: Dice) -> list[str]:
 def detect(evidence: Evidence, dice: Dice, kind: Kind = "box") -> Questions:
     # Evaluation asks after every class, so that each false alarm counts.
     names = evidence.present + evidence.absent if dice.plain else asked_classes(evidence, dice)
-    everything = sum(map(len, evidence.certain.values())) == len(evidence.seen) and len(evidence.certain) > 1
-    if everything and dice.sometimes(0.1) and all(evidence.supports(name, kind) for name in evidence.certain):
+    mixed = len(evidence.certain) > 1 and evidence.all_known and dice.sometimes(0.1)
+    if mixed and all(evidence.supports(name, kind) for name in evidence.certain):
         yield dice.wording(*_ALL[kind]).format("objects"), _shapes(evidence.seen, kind)
     for name in names:
         if evidence.supports(name, kind):
@@ -106,7 +106,11 @@ def segment_semantic(evidence: Evidence, dice: Dice) -> Questions:
 
 
 def change_mask(evidence: Evidence, dice: Dice) -> Questions:
-    if (change := evidence.change) and (change.masks or change.complete):
+    if (
+        (change := evidence.change)
+        and (change.masks or change.complete)
+        and len(change.masks) <= dice.max_masks
+    ):
         question = dice.wording("Segment the change.", "Give the mask of what changed.")
         yield question, reading_order([change.shape(name) for name in change.masks]) or NOTHING
 
@@ -127,7 +131,7 @@ def patches(name: str, pixels: np.ndarray) -> list[Shape]:
 
 
 def _unmatched(evidence: Evidence, dice: Dice, kind: Kind) -> Questions:
-    """ "The ship" where there is none, or several: a scan asks it of every window. No one ship is picked."""
+    """Asks for "the ship" where there are none or several, as a scan will. No one ship is picked."""
     for name in dice.shuffled(evidence.certain):
         group = evidence.certain[name]
         if len(group) != 1 and len(group) <= dice.max_masks and evidence.supports(name, kind):
