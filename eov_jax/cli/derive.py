@@ -37,9 +37,12 @@ def build(
     from eov_jax.data.tasks.build import build
 
     named = (entry.partition("=") for entries in task or () for entry in entries.split(","))
-    fields = {"tasks": {name.strip(): rate or 1 for name, _, rate in named}, "other_tasks": 0 if task else 1}
+    fields: dict[str, object] = {
+        "tasks": {name.strip(): rate or 1 for name, _, rate in named},
+        "other_tasks": 0 if task else 1,
+    }
     if window:
-        sides = {"min_side": min(window), "max_side": max(window), "scan_sides": window}
+        sides: dict[str, object] = {"min_side": min(window), "max_side": max(window), "scan_sides": window}
         fields["windows"] = {**sides, "per_visit": windows}
     try:
         settings = QuestionConfig.model_validate({**fields, "flips": flips, "max_masks": max_masks})

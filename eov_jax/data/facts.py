@@ -85,7 +85,7 @@ def footprint(item: Object, size: Size) -> Shape | None:
 
     if item.rle and not item.polygons:
         runs = {"size": list(item.rle.size), "counts": item.rle.counts}
-        return mask_shape(item.label, coco.decode(runs)[: size[1], : size[0]])  # type: ignore[arg-type]
+        return mask_shape(item.label, coco.decode(runs)[: size[1], : size[0]])
     outlines = item.polygons or [item.rotated_box or ()]
     x1, y1, x2, y2 = _bounds(outlines)
     x, y = max(math.floor(x1), 0), max(math.floor(y1), 0)

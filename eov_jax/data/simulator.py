@@ -38,7 +38,7 @@ class _Placed(NamedTuple):
         return self.x - room, self.y - room, self.x + width + room, self.y + height + room
 
     def as_object(self) -> Object:
-        outline = np.add(self.sprite.outline, (self.x, self.y)).round(2).ravel().tolist()
+        outline = np.add(self.sprite.outline, (self.x, self.y)).ravel().tolist()
         return Object(label=self.label, box=self.box(), polygons=(outline,))
 
 
@@ -150,9 +150,9 @@ def _save(media: Media, stem: Path) -> Media:
 
         with av.open(path := f"{stem}.mp4", "w") as container:
             stream = container.add_stream("libx264rgb", rate=int(media.fps), options={"crf": "0"})
-            stream.width, stream.height, stream.pix_fmt = SIDE, SIDE, "rgb24"  # type: ignore[union-attr]
+            stream.width, stream.height, stream.pix_fmt = SIDE, SIDE, "rgb24"
             for frame in (*(av.VideoFrame.from_ndarray(one, "rgb24") for one in pixels), None):
-                container.mux(stream.encode(frame))  # type: ignore[union-attr]
+                container.mux(stream.encode(frame))
     elif pixels.dtype == np.uint8:
         from PIL import Image
 

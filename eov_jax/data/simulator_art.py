@@ -59,7 +59,7 @@ def sprite(material: str, side: int, heading: int) -> Sprite:
     outline = np.array(_OUTLINES[material]) @ turn
     low, extent = outline.min(0), np.ptp(outline, axis=0)
     size = np.round(extent * side / extent.max()).astype(int)
-    outline = np.round((outline - low) / extent * size, 2)
+    outline = np.round(4 * (outline - low) / extent * size) / 4  # exact in binary, so it fills alike anywhere
     pixels = np.stack(np.meshgrid(*(np.arange(length) + 0.5 for length in size)), -1)
     along, across = np.moveaxis((pixels / size * extent + low) @ turn.T, -1, 0)
     shade = {
@@ -69,7 +69,9 @@ def sprite(material: str, side: int, heading: int) -> Sprite:
         "building": np.where(across > 0, 0.15, 0.8),  # a pitched roof
         "clearing": 0.5 + 0.4 * np.sin(9 * along),  # furrows
     }[material]
-    return Sprite(outline, fill([outline.ravel().tolist()], (0, 0, *size.tolist())), _codes(material, shade))
+    return Sprite(
+        outline, fill([outline.ravel().tolist()], (0, 0, int(size[0]), int(size[1]))), _codes(material, shade)
+    )
 
 
 @cache

@@ -161,7 +161,8 @@ def _mentions(text: str, names: list[str]) -> list[_Mention]:
             before, after = pieces[at - 1].split(), pieces[at + 1].split()
             # A negation runs on through a list, as in "no ships, planes or tanks".
             in_list = negated and set(before) <= {",", "or", "and", "any"}
-            negated = in_list or bool(_NEGATIONS & set(before[-4:])) or _number(before[-1:]) == 0
+            near = " ".join(before[-4:]).rpartition(",")[2].split()
+            negated = in_list or bool(_NEGATIONS & set(near)) or _number(before[-1:]) == 0
             denied = negated or bool({"absent", "not"} & set(after[:2]) and after[0] in ("is", "are"))
             following = forms[pieces[at + 2]] if at + 2 < len(pieces) else None
             mentions.append(_Mention(forms[pieces[at]], before, after, denied, following))

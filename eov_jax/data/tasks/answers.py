@@ -1,7 +1,7 @@
 """Tasks with a short answer: classification, presence, counting, comparison and multiple choice."""
 
 from collections.abc import Iterator
-from itertools import combinations, zip_longest
+from itertools import combinations, cycle, takewhile
 
 from eov_jax.data.facts import area, has_kind
 from eov_jax.data.tasks.dice import Dice, Questions
@@ -59,7 +59,7 @@ def count(evidence: Evidence, dice: Dice) -> Questions:
 
 
 def presence(evidence: Evidence, dice: Dice) -> Questions:
-    """Yes and no take turns, and a coin says which is first."""
+    """Yes and no take turns, a coin says which is first, and questions end when either runs out."""
     yes = [counted(name, 1) for name in dict.fromkeys(sighting.label for sighting in evidence.seen)]
     no = [counted(name, 1) for name in evidence.absent]
     if yes and not no:  # as in a set of one class: halves of the view supply the other answer
@@ -71,19 +71,15 @@ def presence(evidence: Evidence, dice: Dice) -> Questions:
     elif evidence.labels and evidence.multi_label:
         yes += [f"any {words(name)}" for name in evidence.labels]
         no += [f"any {words(name)}" for name in evidence.record.label_choices if name not in evidence.labels]
-    sides = dice.shuffled(
-        [[(one, "Yes.") for one in dice.shuffled(yes)], [(one, "No.") for one in dice.shuffled(no)]]
-    )
-    if dice.plain and not sides[0]:
-        sides.reverse()
-    for pair in zip_longest(*sides):
-        for entry in pair:
-            if entry is None:
-                return
-            yield (
-                dice.wording("Is there {}?", "Can you see {}?", "Does the image show {}?").format(entry[0]),
-                entry[1],
-            )
+    turns = dice.shuffled([("Yes.", yes), ("No.", no)])
+    if dice.plain and not turns[0][1]:
+        turns.reverse()
+    elif not (no or dice.plain):
+        return
+    pending = [(answer, dice.shuffled(subjects)) for answer, subjects in turns]
+    for answer, subjects in takewhile(lambda turn: turn[1], cycle(pending)):
+        question = dice.wording("Is there {}?", "Can you see {}?", "Does the image show {}?")
+        yield question.format(subjects.pop()), answer
 
 
 def _halves(evidence: Evidence) -> Iterator[tuple[str, bool]]:
