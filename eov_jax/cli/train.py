@@ -34,8 +34,10 @@ def train(
     host_timeout: HostTimeoutOption = HOST_TIMEOUT,
 ) -> None:
     """Train through both PCMA stages. The same command run again resumes."""
+    from eov_jax.sharding.allocator import keep_freed_memory
     from eov_jax.train.recipe import load_config
 
+    keep_freed_memory()
     settings = load_config(config, assignments or (), data or (), val or ())
 
     from eov_jax.evaluate.scores import format_scores

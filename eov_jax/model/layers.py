@@ -17,7 +17,7 @@ class Linear(nnx.Module):
         self.bias = weight(outputs) if bias else None
 
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
-        y = x @ self.kernel[...]
+        y = _product(x, self.kernel[...])
         return y if self.bias is None else y + self.bias[...]
 
 
@@ -48,3 +48,20 @@ def join_heads(x: Float[Array, "... heads head_width"]) -> Float[Array, "... wid
 
 def _unit_rms(x: Float[Array, "... width"], eps: float) -> Float[Array, "... width"]:
     return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps)
+
+
+@jax.custom_vjp
+def _product(
+    x: Float[Array, "... inputs"], kernel: Float[Array, "inputs outputs"]
+) -> Float[Array, "... outputs"]:
+    return x @ kernel
+
+
+def _product_gradients(operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    """JAX's own rule transposes the cotangent, and the CPU then recomputes it in that order, unvectorised."""
+    x, kernel = operands
+    flat_x, flat_cotangent = (a.reshape(-1, a.shape[-1]) for a in (x, cotangent))
+    return cotangent @ kernel.T, jax.lax.dot_general(flat_x, flat_cotangent, (((0,), (0,)), ((), ())))
+
+
+_product.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _product_gradients)
