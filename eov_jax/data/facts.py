@@ -3,12 +3,13 @@
 import math
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import Bool, Int
 
-from eov_jax.data.records import LabelMap, Object, Record
+from eov_jax.data.records import LabelMap, Object, Record, RunLengths
+from eov_jax.errors import EovError
 from eov_jax.slis.shapes import Box, Kind, Shape, Size, Window, mask_shape
 
 if TYPE_CHECKING:
@@ -38,8 +39,10 @@ def extent_of(item: Object, size: Size) -> Box | None:
     if item.box:
         x1, y1, x2, y2 = item.box
     elif item.rle and not item.polygons:
-        mask = footprint(item, size)
-        return mask.bounds if mask else None
+        from pycocotools import mask as coco
+
+        x1, y1, width, height = coco.toBbox(_runs(item.rle, size)).tolist()
+        return (x1, y1, x1 + width, y1 + height) if width else None
     elif outlines := item.polygons or [values for values in [item.rotated_box or item.point] if values]:
         x1, y1, x2, y2 = _bounds(outlines)
     else:
@@ -60,7 +63,9 @@ def shape_of(item: Object, kind: Kind, size: Size) -> Shape | None:
         mask = footprint(item, size)
         return mask and from_mask(mask, kind, size)
     box = extent_of(item, size)
-    return box and Shape(item.label, kind, box if kind == "box" else centre(box), image_size=size)
+    if box is None or box[0] > box[2] or box[1] > box[3]:  # wholly outside the image
+        return None
+    return Shape(item.label, kind, box if kind == "box" else centre(box), image_size=size)
 
 
 def from_mask(mask: Shape, kind: Kind, size: Size) -> Shape:
@@ -84,8 +89,10 @@ def footprint(item: Object, size: Size) -> Shape | None:
     from pycocotools import mask as coco
 
     if item.rle and not item.polygons:
-        runs = {"size": list(item.rle.size), "counts": item.rle.counts}
-        return mask_shape(item.label, coco.decode(runs)[: size[1], : size[0]])
+        try:
+            return mask_shape(item.label, coco.decode(_runs(item.rle, size)))
+        except ValueError:
+            raise EovError(f"the `rle` of a {item.label!r} does not fit its size") from None
     outlines = item.polygons or [item.rotated_box or ()]
     x1, y1, x2, y2 = _bounds(outlines)
     x, y = max(math.floor(x1), 0), max(math.floor(y1), 0)
@@ -145,6 +152,14 @@ def centre(box: Box) -> tuple[float, float]:
 
 def area(box: Box) -> float:
     return max(box[2] - box[0], 0) * max(box[3] - box[1], 0)
+
+
+def _runs(rle: RunLengths, size: Size) -> dict[str, Any]:
+    if rle.size != (size[1], size[0]):
+        raise EovError(
+            f"an `rle` has size {list(rle.size)}, but its image has {[size[1], size[0]]} (height, width)"
+        )
+    return {"size": list(rle.size), "counts": rle.counts}
 
 
 def _bounds(outlines: Sequence[Sequence[float]]) -> Box:

@@ -65,7 +65,13 @@ def test_a_visit_asks_something_however_low_the_rates():
         "port"
     }
     assert all(visits(record_of(objects=[SHIP]), only(WINDOWS, classify_region=0.01)))
-    assert all(visits(record_of(classes=["ship"]), only(presence=1)))
+    for task in ("presence", "segment", "ground"):
+        assert all(visits(record_of(classes=["ship"]), only(**{task: 1})))
+    twins = [SHIP.model_copy(update={"box": (10, 20, 58, 41 + step / 9)}) for step in range(9)]
+    assert texts(asked(record_of(objects=twins), only(segment=1))[0]) == (
+        "Segment the ship in <box>.",
+        "<mask>",
+    )
 
 
 def test_a_record_with_nothing_to_ask_and_an_unknown_task_are_named():
@@ -142,6 +148,12 @@ def test_polygons_fill_the_pixels_whose_centres_they_hold():
         wrong = shape_of(item, "mask", (120, 100)).mask != shapely.contains_xy(hull, x, y)
         assert (shapely.distance(hull.exterior, shapely.points(x[wrong], y[wrong])) < 0.3).all()
     assert shape_of(Object(label="ship", box=(0, 0, 5, 5)), "mask", (9, 9)) is None
+
+
+@pytest.mark.parametrize("rle", [{"size": (4, 3), "counts": "156"}, {"size": (3, 4), "counts": "9999"}])
+def test_a_run_length_mask_that_does_not_fit_is_refused(rle):
+    with pytest.raises(EovError, match="`rle`"):
+        shape_of(Object(label="ship", rle=rle), "mask", (4, 3))
 
 
 @pytest.mark.parametrize("one_class", [False, True])

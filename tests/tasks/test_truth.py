@@ -434,7 +434,12 @@ JUDGES = {
 def judge(truth, conversation):
     question, answer = (message.parts for message in conversation.messages)
     asked = question[1] if conversation.task.endswith("_region") else question[0]
-    JUDGES[conversation.task](truth, asked, answer)
+    if conversation.task == "segment" and len(question) > 1:
+        label, pixels = truth.in_region(question[1])
+        assert ENGLISH[label][0] in asked
+        same(answer, [(label, pixels)], "mask")
+    else:
+        JUDGES[conversation.task](truth, asked, answer)
 
 
 def test_there_is_a_judge_for_each_of_25_tasks():

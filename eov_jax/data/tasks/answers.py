@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from itertools import combinations, cycle, takewhile
 
-from eov_jax.data.facts import area, has_kind
+from eov_jax.data.facts import area
 from eov_jax.data.tasks.dice import Dice, Questions
-from eov_jax.data.tasks.evidence import Evidence, Sighting
-from eov_jax.data.tasks.phrases import SIZE_RATIO
+from eov_jax.data.tasks.evidence import Evidence
+from eov_jax.data.tasks.phrases import SIZE_RATIO, regions
 from eov_jax.data.tasks.spatial import asked_classes
 from eov_jax.data.tasks.words import counted, plural, words
-from eov_jax.slis.shapes import Shape
 
 LETTERS = "ABCD"
 
@@ -35,14 +34,6 @@ def classify_multi(evidence: Evidence, dice: Dice) -> Questions:
     if labels:
         question = dice.wording("List every class in the scene.", "Which classes does the scene contain?")
         yield question, "; ".join(sorted(labels))
-
-
-def regions(evidence: Evidence, dice: Dice) -> Iterator[tuple[Shape, Sighting]]:
-    """Objects with their boxes as a question gives them: unlabelled, and never one box for two classes."""
-    for sighting in dice.shuffled(evidence.seen):
-        twins = [other for other in evidence.seen if other.box == sighting.box]
-        if has_kind(sighting.item, "box") and len(twins) == 1:
-            yield Shape("", "box", sighting.box, image_size=evidence.size), sighting
 
 
 def classify_region(evidence: Evidence, dice: Dice) -> Questions:

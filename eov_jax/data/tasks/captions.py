@@ -5,10 +5,9 @@ from collections import Counter
 from itertools import combinations
 
 from eov_jax.data.facts import area, centre
-from eov_jax.data.tasks.answers import regions
 from eov_jax.data.tasks.dice import Dice, Questions
 from eov_jax.data.tasks.evidence import Evidence
-from eov_jax.data.tasks.phrases import MARGIN, PLACES, place_of, referents
+from eov_jax.data.tasks.phrases import MARGIN, PLACES, place_of, referents, regions
 from eov_jax.data.tasks.spatial import patches
 from eov_jax.data.tasks.words import counted, listed, percent, plural, sentence, words
 from eov_jax.prompt.messages import Part
@@ -36,12 +35,12 @@ def summary(evidence: Evidence) -> str:
         ("" if number == 1 or name in evidence.certain else "at least ") + counted(name, number)
         for name, number in sorted(Counter(sighting.label for sighting in evidence.seen).items())
     ]
-    ground = [
-        words(name) for name in sorted(evidence.labels or (evidence.cover.masks if evidence.cover else ()))
-    ]
-    if not ground:
-        return sentence(listed(things)) if things else ""
-    return sentence(f"a scene of {listed(ground)}" + (f" with {listed(things)}" if things else ""))
+    if evidence.labels:
+        scene = f"a scene of {listed([words(name) for name in sorted(evidence.labels)])}"
+        return sentence(f"{scene} with {listed(things)}" if things else scene)
+    if evidence.cover and evidence.cover.masks:
+        return sentence(f"a scene with {listed([*map(words, sorted(evidence.cover.masks)), *things])}")
+    return sentence(listed(things)) if things else ""
 
 
 def details(evidence: Evidence) -> list[str]:

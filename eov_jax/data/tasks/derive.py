@@ -10,7 +10,7 @@ import numpy as np
 
 from eov_jax.config import QuestionConfig, WindowConfig
 from eov_jax.data.examples import Conversation, Example
-from eov_jax.data.facts import extent_of
+from eov_jax.data.facts import extent_of, has_kind
 from eov_jax.data.records import Record
 from eov_jax.data.tasks import answers, captions, spatial
 from eov_jax.data.tasks.dice import Dice, Questions, Text
@@ -52,7 +52,7 @@ RULES: dict[str, Callable[[Evidence, Dice], Questions]] = {
     "video_classify": answers.video_classify,
     "video_caption": partial(captions.caption, task="video_caption"),
 }
-EVALUATED = ("classify", "classify_multi", "count", "detect", "ground", "segment", "change_mask")
+EVALUATED = ("classify", "classify_multi", "count", "detect", "ground", "change_mask")
 _PHRASE_TASKS = ("ground", "ground_rotated", "segment")
 _WINDOW_ATTEMPTS = 8
 
@@ -116,7 +116,7 @@ def evaluation_conversations(
 ) -> list[Conversation]:
     """Every question of the tasks, about the whole image, in plain wording and the same each time.
 
-    By default: all given text, the tasks in `EVALUATED`, and `detect_rotated` where rotated boxes are given.
+    By default: all given text, `EVALUATED`, and `segment` and `detect_rotated` where such shapes are given.
     """
     check_tasks(tasks or ())
     dice = Dice(np.random.default_rng(zlib.crc32(f"{record.dataset}/{record.id}".encode())), plain=True)
@@ -131,7 +131,11 @@ def evaluation_conversations(
         messages = _messages(captions.CAPTION_PROMPTS[task][0], record.captions[0])
         conversations.append(Conversation(task, messages, record.captions))
     if tasks is None:
-        tasks = EVALUATED + (("detect_rotated",) if any(item.rotated_box for item in record.objects) else ())
+        stated = {
+            "detect_rotated": any(item.rotated_box for item in record.objects),
+            "segment": record.label_map or any(has_kind(item, "mask") for item in record.objects),
+        }
+        tasks = [*EVALUATED, *(task for task in stated if stated[task])]
     else:
         conversations = [one for one in conversations if one.task in tasks]
     evidence = Evidence(record, scene, View.whole(scene.size))

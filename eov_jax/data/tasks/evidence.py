@@ -98,7 +98,7 @@ class Evidence:
     def supports(self, name: str, kind: Kind) -> bool:
         """Whether all of a class in view has this kind of shape. An absent class goes by the whole record."""
         items = [sighting.item for sighting in self.listed[name]] or self.record.objects
-        return all(facts.has_kind(item, kind) for item in items) if items else kind in ("box", "point")
+        return all(facts.has_kind(item, kind) for item in items)
 
     @cached_property
     def cover(self) -> Cover | None:

@@ -1,12 +1,13 @@
-"""Places in a view, and phrases that pick out exactly one of its objects."""
+"""Places in a view, and the phrases and regions that pick out exactly one of its objects."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from eov_jax.data.facts import area, centre
+from eov_jax.data.facts import area, centre, has_kind
 from eov_jax.data.tasks.dice import Dice
 from eov_jax.data.tasks.evidence import Evidence, Sighting
 from eov_jax.data.tasks.words import words
-from eov_jax.slis.shapes import Box, Size
+from eov_jax.slis.shapes import Box, Shape, Size
 
 MARGIN = 0.05  # of the view's side: how far an object must lead the next to be "leftmost" or "nearest"
 SIZE_RATIO = 1.5  # how much larger in area the "largest" box is than the next
@@ -42,8 +43,15 @@ def phrases_in(group: Sequence[Sighting], size: Size) -> dict[Sighting, list[str
     return found
 
 
-def referents(evidence: Evidence, dice: Dice) -> Iterator[tuple[str, Sighting]]:
+def referents(evidence: Evidence, dice: Dice) -> list[tuple[str, Sighting]]:
     """Each object that a phrase can single out, once, in random order."""
     groups = [phrases_in(group, evidence.size) for group in evidence.certain.values() if group]
-    for sighting, phrases in dice.shuffled(entry for group in groups for entry in group.items()):
-        yield dice.pick(phrases), sighting
+    return dice.shuffled((dice.pick(phrases), one) for group in groups for one, phrases in group.items())
+
+
+def regions(evidence: Evidence, dice: Dice) -> Iterator[tuple[Shape, Sighting]]:
+    """Objects with their boxes as a question gives them: unlabelled, and never one box for two classes."""
+    boxes = Counter(sighting.box for sighting in evidence.seen)
+    for sighting in dice.shuffled(evidence.seen):
+        if has_kind(sighting.item, "box") and boxes[sighting.box] == 1:
+            yield Shape("", "box", sighting.box, image_size=evidence.size), sighting

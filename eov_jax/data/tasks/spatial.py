@@ -7,7 +7,7 @@ import numpy as np
 from eov_jax.data.facts import has_kind, shape_of
 from eov_jax.data.tasks.dice import NOTHING, Dice, Questions, Text
 from eov_jax.data.tasks.evidence import Evidence, Sighting
-from eov_jax.data.tasks.phrases import referents
+from eov_jax.data.tasks.phrases import referents, regions
 from eov_jax.data.tasks.words import plural, words
 from eov_jax.slis.codec import reading_order
 from eov_jax.slis.shapes import Kind, Shape
@@ -52,10 +52,10 @@ def ground(evidence: Evidence, dice: Dice, kind: Kind = "box") -> Questions:
     if given := given_phrases(evidence, dice, kind):
         yield from given
         return
-    unmatched = _unmatched(evidence, dice, kind)
-    if dice.sometimes(UNMATCHED_SHARE) or not (evidence.seen or dice.plain):
-        yield from unmatched
-    for phrase, sighting in referents(evidence, dice):
+    found = referents(evidence, dice)
+    if dice.sometimes(UNMATCHED_SHARE if found else 1):
+        yield from _unmatched(evidence, dice, kind)
+    for phrase, sighting in found:
         if has_kind(sighting.item, kind):
             yield dice.wording(*_ONE[kind]).format(phrase), [sighting.shape(kind)]
 
@@ -72,7 +72,7 @@ def given_phrases(evidence: Evidence, dice: Dice, kind: Kind) -> list[tuple[Text
 
 
 def segment(evidence: Evidence, dice: Dice) -> Questions:
-    """One object by a phrase, every object of a class, or one class of a label map."""
+    """One object by a phrase or a box, every object of a class, or one class of a label map."""
     if given := given_phrases(evidence, dice, "mask"):
         yield from given
         return
@@ -89,6 +89,11 @@ def segment(evidence: Evidence, dice: Dice) -> Questions:
     for phrase, sighting in () if dice.plain else referents(evidence, dice):
         if len(evidence.listed[sighting.label]) > 1 and has_kind(sighting.item, "mask"):
             yield dice.wording(*_ONE["mask"]).format(phrase), [sighting.shape("mask")]
+    # An object among too many, or of a class that is not all labelled, can still be shown by its box.
+    for region, sighting in () if dice.plain else regions(evidence, dice):
+        group = evidence.listed.get(sighting.label, [])
+        if not 0 < len(group) <= dice.max_masks and has_kind(sighting.item, "mask"):
+            yield (f"Segment the {words(sighting.label)} in ", region, "."), [sighting.shape("mask")]
     if cover := evidence.cover:
         absent = cover.absent if not cover.masks or dice.sometimes(ABSENT_SHARE) else []
         for name in dice.shuffled([*cover.masks, *dice.shuffled(absent)[:1]]):
