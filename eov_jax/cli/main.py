@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from eov_jax.cli import ask, data, derive, evaluate, predict, train
+from eov_jax.cli import ask, data, derive, evaluate, predict, preview, scan, train
 from eov_jax.errors import EovError
 
 app = typer.Typer(
@@ -17,6 +17,8 @@ app = typer.Typer(
 )
 app.command()(train.train)
 app.command()(ask.ask)
+app.command()(scan.scan)
+app.command()(preview.preview)
 app.command()(predict.predict)
 app.command("eval")(evaluate.evaluate)
 app.command()(evaluate.score)
