@@ -8,7 +8,6 @@ from etils import epath
 from pydantic import (
     AfterValidator,
     PositiveInt,
-    StringConstraints,
     ValidationError,
     field_validator,
     model_validator,
@@ -21,7 +20,14 @@ from eov_jax.sensors.media import Media
 
 RECORD_VERSION = 1
 
-Text = Annotated[str, StringConstraints(pattern=r"\S")]
+
+def _check_text(text: str) -> str:
+    if not text.strip():
+        raise ValueError("the text is blank")
+    return text
+
+
+Text = Annotated[str, AfterValidator(_check_text)]
 
 
 class RunLengths(Settings):
@@ -85,15 +91,23 @@ class Turn(Settings):
     group: str | None = None  # on an assistant turn: the benchmark's own question type
 
 
-def check_turns(turns: tuple[Turn, ...]) -> tuple[Turn, ...]:
+def check_turns(turns: tuple[Turn, ...], unanswered: bool = False) -> tuple[Turn, ...]:
     roles = [turn.role for turn in turns]
     spoken = roles[1:] if roles[:1] == ["system"] else roles
+    if unanswered and spoken[-1:] == ["user"]:
+        spoken = [*spoken, "assistant"]
     if not spoken or spoken != ["user", "assistant"] * (len(spoken) // 2):
         raise ValueError(
             f"the roles are {roles}, but after an optional system turn, "
             "user and assistant must alternate and end in an answer"
         )
     return turns
+
+
+# The context of a validation says whether a last question may go unanswered.
+Turns = Annotated[
+    tuple[Turn, ...], AfterValidator(lambda turns, info: check_turns(turns, bool(info.context)))
+]
 
 
 class Record(Settings):
@@ -109,7 +123,7 @@ class Record(Settings):
     label_map: LabelMap | None = None
     change_map: LabelMap | None = None  # what differs between the first date and the last
     captions: tuple[Text, ...] = ()
-    conversations: tuple[Annotated[tuple[Turn, ...], AfterValidator(check_turns)], ...] = ()
+    conversations: tuple[Turns, ...] = ()
     written_by: str | None = None  # the model that wrote the text, if one did
 
     @field_validator("version")
@@ -149,9 +163,9 @@ class Record(Settings):
         return f'{{"version":{RECORD_VERSION},{fields[1:]}'
 
 
-def parse_record(line: bytes | str, where: str) -> Record:
+def parse_record(line: bytes | str, where: str, unanswered: bool = False) -> Record:
     try:
-        return Record.model_validate_json(line)
+        return Record.model_validate_json(line, context=unanswered)
     except ValidationError as error:
         cause = explain(error).replace(" at line 1 column", " at column")
         raise EovError(

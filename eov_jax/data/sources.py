@@ -113,8 +113,11 @@ def open_source(path: epath.PathLike) -> Source:
     raise EovError(f"{path} holds neither packed records nor a TFDS data set; see `eov data import`")
 
 
-def iter_records(path: epath.PathLike) -> Iterator[tuple[str, Record | EovError]]:
-    """Each record with its place, in one pass. A bad one comes as its error, and the rest follow."""
+def iter_records(path: epath.PathLike, unanswered: bool = False) -> Iterator[tuple[str, Record | EovError]]:
+    """Each record with its place, in one pass. A bad one comes as its error, and the rest follow.
+
+    With `unanswered`, a conversation may end in a question, as it does for prediction.
+    """
     if _split_options(path)[0].is_dir():
         source = open_source(path)
         for index in range(len(source)):
@@ -127,7 +130,7 @@ def iter_records(path: epath.PathLike) -> Iterator[tuple[str, Record | EovError]
     for index, (number, _, line) in enumerate(_lines(path)):
         where = f"{path}:{number}"
         try:
-            yield where, _complete(parse_record(line, where), folder, name, index)
+            yield where, _complete(parse_record(line, where, unanswered), folder, name, index)
         except EovError as error:
             yield where, error
 

@@ -1,6 +1,7 @@
 """A prepared TFDS data set in ArrayRecord format, read without TensorFlow and without the network."""
 
 import hashlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from eov_jax.data.sources import Source, stage_bits
 from eov_jax.errors import EovError
 from eov_jax.sensors.media import Media
 from eov_jax.sensors.scene import open_scene
+from eov_jax.slis.shapes import Size
 
 _FEATURES = (
     "an encoded `image`, with any of `label`, `labels`, `objects` (bbox, label), `captions`, "
@@ -36,11 +38,11 @@ class Tfds(Source):
             self._examples = builder.as_data_source(
                 split, deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES
             )
-        self.name, features = info.name, info.features
-        scene, objects = features.get("label") or features.get("labels"), features.get("objects")
+        self.name, features = info.name, dict(info.features.items())
+        scene, objects = features.get("label", features.get("labels")), features.get("objects")
         self._choices = tuple(getattr(scene, "names", ()))
         self._multi_label = isinstance(scene, tfds.features.Sequence)
-        self._classes = tuple(objects["label"].names) if objects and "label" in objects else None
+        self._classes = tuple(objects["label"].names) if objects is not None and "label" in objects else None
         self.stages = np.zeros(len(self._examples), np.uint8)
         if not len(self):
             raise EovError(f"{self.place} holds no records")
@@ -67,20 +69,6 @@ class Tfds(Source):
             (image,) = values["image"]
             media = Media(path=f"{self.name}[{index}]", content=image, sensor=self.sensor)
             size = open_scene([media]).size
-            boxes = np.reshape(values.get("objects/bbox", ()), (-1, 4))[
-                :, [1, 0, 3, 2]
-            ].tolist()  # y comes first
-            objects = [
-                Object.model_validate(
-                    {"label": (self._classes or ())[n], "box": in_pixels(box, size), "crowd": crowd}
-                )
-                for box, n, crowd in zip(
-                    boxes,
-                    values.get("objects/label", ()),
-                    values.get("objects/is_crowd", [0] * len(boxes)),
-                    strict=True,
-                )
-            ]
             chats = [
                 [("user", question), ("assistant", answer)]
                 for question, answer in zip(texts("question"), texts("answer"), strict=True)
@@ -95,7 +83,7 @@ class Tfds(Source):
                 labels=tuple(self._choices[number] for number in numbers if number >= 0),
                 multi_label=self._multi_label,
                 label_choices=self._choices,
-                objects=tuple(objects),
+                objects=tuple(self._objects(values, size)),
                 classes=self._classes,
                 captions=tuple(texts("caption", "captions", "captions/text")),
                 conversations=tuple(
@@ -105,3 +93,12 @@ class Tfds(Source):
             if not (record.label_choices or record.classes or record.captions or record.conversations):
                 raise ValueError(f"it has only the features {sorted(values)}")
             return record
+
+    def _objects(self, values: dict[str, Any], size: Size) -> Iterator[Object]:
+        boxes = np.reshape(values.get("objects/bbox", ()), (-1, 4)).tolist()
+        crowds = values.get("objects/is_crowd", [0] * len(boxes))
+        for (y1, x1, y2, x2), number, crowd in zip(
+            boxes, values.get("objects/label", ()), crowds, strict=True
+        ):
+            box: Any = in_pixels((x1, y1, x2, y2), size)
+            yield Object(label=(self._classes or ())[number], box=box, crowd=crowd)

@@ -26,6 +26,8 @@ def read_coco(job: Job) -> Iterator[Record]:
         for number, annotation in enumerate(annotations):
             by_image[str(annotation["image_id"])].append(number)
         images = job.find_images([entry["file_name"] for entry in entries.values()])
+    if not annotations:
+        raise EovError(f"nothing was imported: {job.path} has no annotations")
     has_objects = any("category_id" in annotation for annotation in annotations)
     classes = tuple(dict.fromkeys(names.values())) if has_objects else None
 
