@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from eov_jax.cli import ask, data, derive, evaluate, predict, preview, scan, train
+from eov_jax.cli import ask, convert, data, derive, evaluate, predict, preview, scan, serve, train
 from eov_jax.errors import EovError
 
 app = typer.Typer(
@@ -22,8 +22,10 @@ app.command()(preview.preview)
 app.command()(predict.predict)
 app.command("eval")(evaluate.evaluate)
 app.command()(evaluate.score)
+app.command()(serve.serve)
 data.app.command()(derive.build)
 data.app.command()(derive.synthesize)
+app.command()(convert.convert)
 app.add_typer(data.app, name="data")
 
 
