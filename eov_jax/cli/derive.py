@@ -90,7 +90,8 @@ def synthesize(
     from functools import partial
 
     from eov_jax.data.endpoint import Budget, Endpoint
-    from eov_jax.data.synthesis.run import UNFINISHED, Synthesis
+    from eov_jax.data.synthesis.author import UNFINISHED
+    from eov_jax.data.synthesis.run import Synthesis
 
     requests = Budget(budget)
     endpoint = partial(Endpoint, concurrency=concurrency, retries=retries, timeout=timeout, budget=requests)
@@ -112,7 +113,7 @@ def synthesize(
     for rule, count in counts.most_common():
         print(f"{count:>10,}  {rule}")
     if unfinished:
-        cause = writer.halted or (checker and checker.halted) or f"requests failed (see {synthesis.rejects})"
+        cause = writer.halted or (checker and checker.halted) or "requests failed"
         raise EovError(f"{unfinished:,} texts are unfinished: {cause}. Run the command again to resume")
     if not kept:
         raise EovError(f"nothing was kept: {synthesis.rejects} has the reasons")

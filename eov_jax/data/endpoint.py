@@ -25,6 +25,10 @@ class RequestFailed(EovError):
     """One request got no reply. Others still may, unless the endpoint has halted."""
 
 
+class RequestRefused(RequestFailed):
+    """The server will not take this request, as with a content filter. That says nothing of the others."""
+
+
 @dataclass(frozen=True)
 class Reply:
     text: str
@@ -94,7 +98,7 @@ class Endpoint:
                     self._failures = 0
                     return outcome
                 cause, wait = outcome
-                if wait is None or attempt == self._retries:
+                if attempt == self._retries:
                     break
                 time.sleep(min(wait or self._first_wait * 2**attempt * random.uniform(1, 1.5), LONGEST_WAIT))
             self._failures += 1
@@ -102,8 +106,8 @@ class Endpoint:
                 self.halted = f"{MOST_FAILURES} requests in a row failed; the last: {cause}"
             raise RequestFailed(cause)
 
-    def _send(self, request: dict[str, Any]) -> Reply | tuple[str, float | None]:
-        """A reply; or the cause of failure, with the wait that the server asks for (None: do not retry)."""
+    def _send(self, request: dict[str, Any]) -> Reply | tuple[str, float]:
+        """A reply, or a failure worth another attempt: its cause, and any wait that the server asks for."""
         import openai
 
         try:
@@ -118,9 +122,10 @@ class Endpoint:
             )
             if status in (401, 403, 404, 405):
                 self.halted = f"{cause}. Check the address, the model's name and the key"
+                raise RequestFailed(self.halted) from None
             if status in (408, 409, 429) or status >= 500:
                 return cause, float(wait) if wait.isdecimal() else 0.0
-            return self.halted or cause, None
+            raise RequestRefused(cause) from None
         except openai.APITimeoutError:
             return f"{self.url} timed out", 0.0
         except openai.APIConnectionError:
@@ -143,10 +148,9 @@ class Endpoint:
                     yield running.popleft().result()
             while running:
                 yield running.popleft().result()
-        except BaseException:
-            self.halted = self.halted or "the run was stopped"
-            raise
         finally:
+            if running:
+                self.halted = self.halted or "the run was stopped"
             pool.shutdown(cancel_futures=True)  # requests under way end, so that their replies can be kept
 
 

@@ -109,7 +109,7 @@ def test_rejects_are_kept_with_their_reasons(folder):
     ]
     assert [(row["id"], row["reason"]) for row in rejects(folder)] == [
         ("0", "count: it says 9 ships, but there are 2"),
-        ("1", "form: the reply was cut at 256 tokens"),
+        ("1", "form: the reply was cut at the limit of tokens"),
         ("2", "form: the reply is not one caption in the form asked for"),
         ("4", "repeat: an earlier record has this text"),
         ("5", "checker: 'No.'"),
@@ -133,6 +133,16 @@ def test_it_survives_rate_limits_time_outs_and_malformed_replies(folder):
         done.set()
     assert_complete(folder)
     assert not faults and len(attempts) == 32 and attempts.total() >= 38
+
+
+def test_records_that_the_server_refuses_do_not_hold_up_the_rest(folder):
+    def reply(request):
+        return truthful(request) if "9 ships" in request["prompt"] else Raw(400, '{"error": "filtered"}')
+
+    with MockEndpoint(reply) as server:
+        synthesize(folder, server, "--concurrency", 1)
+    assert [record.id for record in open_source(folder / "text.jsonl")] == ["7"]
+    assert len(rejects(folder)) == 14 and all("refused" in row["reason"] for row in rejects(folder))
 
 
 def test_the_budget_stops_a_run_and_the_next_finishes_it(folder):

@@ -7,6 +7,7 @@ from typing import Literal
 from eov_jax.data.tasks.captions import changes, details, summary
 from eov_jax.data.tasks.evidence import Evidence
 from eov_jax.data.tasks.words import listed, plural, words
+from eov_jax.sensors.media import Modality
 
 Kind = Literal["caption", "question"]
 
@@ -53,11 +54,11 @@ def fact_sheet(evidence: Evidence) -> list[str]:
     return [*filter(None, sheet), *([f"Absent: {listed(absent)}."] if absent else [])]
 
 
-def writer_prompt(evidence: Evidence, sheet: list[str], kind: Kind, number: int) -> str:
+def writer_prompt(modality: Modality, sheet: list[str], kind: Kind, number: int) -> str:
     aims = _AIMS[kind]
     return "\n".join(
         [
-            f"These facts are true of {_IMAGERY[evidence.scene.modality]}:",
+            f"These facts are true of {_IMAGERY[modality]}:",
             *(f"- {fact}" for fact in sheet),
             aims[number % len(aims)],
             "Write as one who sees it. Keep every count, class and position, and add no object or colour.",

@@ -51,6 +51,11 @@ def tokens(text: str) -> list[str]:
     return re.findall(r"\d[\d,.]*\d%?|[^\W_]+%?|,", spaced)
 
 
+def wording(draft: Draft) -> tuple[str, ...]:
+    """Equal for drafts that differ only in case and punctuation."""
+    return tuple(word for word in tokens(f"{draft.question} {draft.text}") if word != ",")
+
+
 def objection(draft: Draft, evidence: Evidence) -> str | None:
     """Why the draft must be rejected, as "rule: cause"; None if no rule finds fault with it."""
     return next(_objections(draft, evidence), None)
