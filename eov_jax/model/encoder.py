@@ -52,7 +52,9 @@ class Encoder(nnx.Module):
         self.norm = LayerNorm(config.width, config.norm_eps) if model.family == "idefics3" else None
 
     def __call__(self, strips: Strips, compute: Compute) -> Features:
-        x = self.patch(self._normalise(strips.pixels)) + self._learned_positions(strips.places)
+        pixels = self._normalise(strips.pixels)
+        compute.observe("pixels", pixels)
+        x = self.patch(pixels) + self._learned_positions(strips.places)
         compute.observe("patches", x)
         rotate = patch_rotation(strips.places, self.config) if self.has_rope else None
         visibility = Visibility(strips.segments)

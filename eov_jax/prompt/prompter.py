@@ -14,7 +14,7 @@ from eov_jax.config import ModelConfig
 from eov_jax.errors import EovError
 from eov_jax.prompt.messages import Message, Panel, Part, Picture
 from eov_jax.prompt.patches import Patches, patchify
-from eov_jax.prompt.resize import fit_size, resize
+from eov_jax.prompt.resize import fit_picture, resize
 from eov_jax.prompt.templates import TEMPLATES
 from eov_jax.slis.codec import Piece, encode_shapes, parse
 from eov_jax.slis.shapes import Shape, Size
@@ -203,17 +203,9 @@ class Prompter:
             heading = ""
 
     def _fit(self, size: Size, video_frames: int = 0) -> Size:
-        settings, encoder = self.config.pixels, self.config.encoder
-        if settings.square:
-            return math.isqrt(settings.max_area), math.isqrt(settings.max_area)
-        least, most = float(settings.min_area), float(settings.max_area)
-        if video_frames:
-            least, most = (
-                settings.video_min_area / video_frames,
-                min(settings.video_max_area / video_frames, most),
-            )
+        encoder = self.config.encoder
         try:
-            return fit_size(size, encoder.patch * encoder.merge, least, most)
+            return fit_picture(size, encoder.patch * encoder.merge, vars(self.config.pixels), video_frames)
         except ValueError as error:
             raise EovError(str(error)) from None
 

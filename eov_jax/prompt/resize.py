@@ -1,7 +1,8 @@
 """The sizes and resampling of the backbones' own processors. NumPy and Pillow only, since exports ship it."""
 
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image
@@ -10,6 +11,18 @@ if TYPE_CHECKING:
     from jaxtyping import UInt8
 
 MAX_ASPECT_RATIO = 200
+
+
+def fit_picture(
+    size: tuple[int, int], unit: int, pixels: Mapping[str, Any], video_frames: int = 0
+) -> tuple[int, int]:
+    """The size that a still, or each frame of a video, takes under the fields of a `PixelConfig`."""
+    if pixels["square"]:
+        return math.isqrt(pixels["max_area"]), math.isqrt(pixels["max_area"])
+    if not video_frames:
+        return fit_size(size, unit, pixels["min_area"], pixels["max_area"])
+    most = min(pixels["video_max_area"] / video_frames, pixels["max_area"])
+    return fit_size(size, unit, pixels["video_min_area"] / video_frames, most)
 
 
 def fit_size(size: tuple[int, int], unit: int, min_area: float, max_area: float) -> tuple[int, int]:
