@@ -25,6 +25,7 @@ from eov_jax.config import ModelConfig, Settings
 from eov_jax.data.files import is_remote, staged
 from eov_jax.errors import EovError, check_version, explain
 from eov_jax.model.network import Params, weight_shapes
+from eov_jax.sharding.hosts import barrier, is_leader
 from eov_jax.slis.vocabulary import Vocabulary
 from eov_jax.weights import huggingface
 from eov_jax.weights.store import (
@@ -64,7 +65,7 @@ class StoredModel:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the weights, the same in every format. It reads them all, unless our folder recorded it."""
+        """A hash of the weights, the same in every format. It reads them all, unless it was saved."""
         if self.saved_fingerprint:
             return self.saved_fingerprint
         digests: dict[str, str] = {}
@@ -81,8 +82,8 @@ def open_model(name: epath.PathLike) -> StoredModel:
     if not path.is_dir():
         problem = "is a file: give the model's folder" if path.exists() else "does not exist"
         raise EovError(f"the model {path} {problem}")
-    if (path / "model").is_dir() and not (path / DESCRIPTION_FILE).exists():
-        path = path / "model" if any((path / "model").glob("eov.*")) else path
+    if any((path / "model" / file).exists() for file in (DESCRIPTION_FILE, _UNFINISHED_FILE)):
+        path /= "model"
     if (path / DESCRIPTION_FILE).exists():
         model = _open_ours(path, OrbaxWeights(path / "weights"))
     elif (path / "params").is_dir() and (path.parent / DESCRIPTION_FILE).exists():
@@ -90,9 +91,7 @@ def open_model(name: epath.PathLike) -> StoredModel:
     elif (path / _UNFINISHED_FILE).exists():
         raise EovError(f"{path} is incomplete: its writing was interrupted, or is still going on")
     elif (path / "checkpoints").is_dir():
-        raise EovError(
-            f"the run in {path} has no model yet: let it finish, or give a step in {path}/checkpoints"
-        )
+        raise EovError(f"the run in {path} has no model yet: let it finish, or give one of its checkpoints")
     elif not (path / "config.json").exists():
         raise EovError(f"{path} is not a model: it has neither {DESCRIPTION_FILE} nor config.json")
     elif is_remote(path):
@@ -150,21 +149,20 @@ def _write_folder(
     names = {entry.name for entry in path.iterdir()} if path.exists() else set()
     if names and not names & {DESCRIPTION_FILE, _UNFINISHED_FILE}:
         raise EovError(f"{path} exists and is not a model folder, so it is left alone")
-    is_first = jax.process_index() == 0
-    multihost_utils.sync_global_devices("model folder checked")
-    if is_first:
+    barrier("model folder checked")
+    if is_leader():
         path.mkdir(parents=True, exist_ok=True)
         (path / _UNFINISHED_FILE).write_text("")
         (path / DESCRIPTION_FILE).unlink(missing_ok=True)
         for name in names:
             if name == "weights" or name.startswith(("weights.orbax-", "weights.partial_save")):
                 (path / name).rmtree()
-    multihost_utils.sync_global_devices("model folder cleared")
+    barrier("model folder cleared")
     digests = write(path / "weights")
-    if is_first:
+    if is_leader():
         describe_model(path, config, tokenizer, _fingerprint(digests))
         (path / _UNFINISHED_FILE).unlink()
-    multihost_utils.sync_global_devices("model folder written")
+    barrier("model folder written")
 
 
 def _open_ours(path: epath.Path, weights: OrbaxWeights) -> StoredModel:

@@ -10,20 +10,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from etils import epath
-from jax.sharding import Mesh
-from jax.typing import DTypeLike
 from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 
 from eov_jax.config import ModelConfig
 from eov_jax.errors import EovError, check_version, explain
-from eov_jax.model.network import Params, weight_shapes
+from eov_jax.model.network import weight_shapes
 from eov_jax.prompt.templates import TEMPLATES
-from eov_jax.sharding.rules import shard_weight
 from eov_jax.weights.names import HEAD, torch_name, torch_tensors
 from eov_jax.weights.settings import FORMAT_VERSION, OWN_KEY, Json, family_of, from_torch
-from eov_jax.weights.store import check_shapes
+from eov_jax.weights.store import Weights, check_shapes
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 MAX_JSON_BYTES = 2**24
@@ -33,7 +30,7 @@ _FLOATS = {"BF16": jnp.bfloat16, "F16": np.float16, "F32": np.float32, "F64": np
 log = logging.getLogger(__name__)
 
 
-class TorchWeights:
+class TorchWeights(Weights):
     """Safetensors files under our names. Their headers are checked against the config on opening."""
 
     def __init__(self, folder: Path, config: ModelConfig) -> None:
@@ -58,19 +55,10 @@ class TorchWeights:
         }
 
     def read(self, names: Sequence[str]) -> dict[str, np.ndarray]:
-        return dict(self._each(names))
-
-    def load(self, names: Sequence[str], mesh: Mesh, dtype: DTypeLike) -> Params:
-        return {
-            name: shard_weight(name, value.astype(dtype, copy=False), mesh)
-            for name, value in self._each(names)
-        }
-
-    def _each(self, names: Sequence[str]) -> Iterator[tuple[str, np.ndarray]]:
-        wanted = set(names)
+        parts: dict[str, np.ndarray] = {}
         for theirs in dict.fromkeys(torch_name(name, self._family) for name in names):
-            parts = self._tensors[theirs].split(self._tensor(theirs))
-            yield from ((name, value) for name, value in parts.items() if name in wanted)
+            parts |= self._tensors[theirs].split(self._tensor(theirs))
+        return {name: parts[name] for name in names}
 
     def _tensor(self, name: str) -> np.ndarray:
         # Opened anew each time, or the mapped pages of the whole file would pile up in memory.
@@ -84,7 +72,7 @@ def read_description(folder: Path) -> tuple[ModelConfig, Tokenizer]:
         family = family_of(stock)
         check_version(str(folder), stock.get(OWN_KEY, {}).get("version", FORMAT_VERSION), FORMAT_VERSION)
         tokenizer = read_tokenizer(folder / "tokenizer.json")
-        config = from_torch(stock, *_processor_settings(folder), tokenizer.get_vocab_size())
+        config = from_torch(stock, *pixel_settings(folder), tokenizer.get_vocab_size())
     except ValidationError as error:
         raise EovError(f"{folder / 'config.json'}: {explain(error)}") from None
     except KeyError as error:
@@ -152,13 +140,13 @@ def fetch(hub_id: str) -> Path:
 
 def _is_whole(folder: Path) -> bool:
     try:
-        _weight_files(folder), _processor_settings(folder)
+        _weight_files(folder), pixel_settings(folder)
     except EovError:
         return False
     return (folder / "tokenizer.json").exists()
 
 
-def _processor_settings(folder: Path) -> tuple[Json, Json]:
+def pixel_settings(folder: Path) -> tuple[Json, Json]:
     """Of images and of video. Newer releases of transformers nest both in the processor's own file."""
     whole, image, video = (
         read_json(path) if (path := folder / f"{name}_config.json").exists() else {}

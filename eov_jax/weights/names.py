@@ -1,7 +1,6 @@
 """One table of our weights' names in PyTorch, which serves both directions."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -80,8 +79,9 @@ class Tensor:
     parts: tuple[str, ...]
     shape: tuple[int, ...]
 
-    def join(self, params: Mapping[str, np.ndarray]) -> np.ndarray:
-        pieces = [_turn(name, params[name]) for name in self.parts]
+    def join(self, params: dict[str, np.ndarray]) -> np.ndarray:
+        """Takes its parts out of `params`, so that no weight is held twice."""
+        pieces = [_turn(name, params.pop(name)) for name in self.parts]
         return (np.concatenate(pieces) if len(pieces) > 1 else pieces[0]).reshape(self.shape)
 
     def split(self, value: np.ndarray) -> dict[str, np.ndarray]:

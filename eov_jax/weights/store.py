@@ -2,9 +2,9 @@
 
 import contextlib
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,35 +15,37 @@ from orbax.checkpoint import v1 as ocp
 
 from eov_jax.errors import EovError
 from eov_jax.model.network import Params
-from eov_jax.sharding.rules import weight_sharding
+from eov_jax.sharding.rules import shard_weight, weight_sharding
 
 SHARD_BYTES = 2**29  # what a conversion holds at once, unless one tensor is larger
 Specs = Mapping[str, jax.ShapeDtypeStruct]
 
 
-class Weights(Protocol):
+class Weights(ABC):
     """Stored weights under our names and in our layout, whatever the files."""
 
-    @property
-    def specs(self) -> Specs: ...
+    specs: Specs
 
+    @abstractmethod
     def read(self, names: Sequence[str]) -> dict[str, np.ndarray]:
         """Whole arrays in host memory, in their stored types."""
 
-    def load(self, names: Sequence[str], mesh: Mesh, dtype: DTypeLike) -> Params: ...
+    def load(self, names: Sequence[str], mesh: Mesh, dtype: DTypeLike) -> Params:
+        return {
+            name: shard_weight(name, value.astype(dtype, copy=False), mesh)
+            for group in in_shards({name: self.specs[name] for name in names})
+            for name, value in self.read(group).items()
+        }
 
 
-class OrbaxWeights:
+class OrbaxWeights(Weights):
     """One item of a checkpoint. Every host makes the same calls."""
 
     def __init__(self, path: epath.Path, item: str = "state") -> None:
         self.path, self.item = path, item
-
-    @cached_property
-    def specs(self) -> Specs:
         with self._reading():
-            stored = ocp.metadata(self.path, checkpointable_name=self.item).metadata
-            return {name: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for name, leaf in stored.items()}
+            stored = ocp.metadata(path, checkpointable_name=item).metadata
+            self.specs = {name: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for name, leaf in stored.items()}
 
     def read(self, names: Sequence[str]) -> dict[str, np.ndarray]:
         specs = {name: self.specs[name] for name in names}
