@@ -23,9 +23,7 @@ _SAME_PIXEL = 0.01
 class Warp:
     """From the pixels of `source` to those of `target`. Refuses a pair with no ground in common."""
 
-    def __init__(
-        self, source: Georeference, target: Georeference, source_name: str, target_name: str
-    ) -> None:
+    def __init__(self, source: Georeference, target: Georeference) -> None:
         self._source, self._target = source, target
         lattice = _lattice((0, 0, *target.size))
         in_source = carry(lattice, target, source)
@@ -33,7 +31,7 @@ class Warp:
         if self.is_identity or _any_within(in_source, source.size):
             return
         if not _any_within(carry(_lattice((0, 0, *source.size), 256), source, target), target.size):
-            raise EovError(f"{source_name} and {target_name} do not overlap on the ground")
+            raise EovError(f"{source.name} and {target.name} do not overlap on the ground")
 
     def apply(
         self,
@@ -82,14 +80,12 @@ class AlignedLayer:
         return self._warp.apply(self._layer.read, window, size) or blank
 
 
-def warp_between(
-    source: Georeference, target: Georeference, source_name: str, target_name: str
-) -> Warp | None:
+def warp_between(source: Georeference, target: Georeference) -> Warp | None:
     """None if there is nothing to move, or if only one of the two says what its coordinates are."""
     is_same = source.transform and (source.size, source.profile) == (target.size, target.profile)
     if is_same or (source.crs is None) != (target.crs is None):
         return None
-    warp = Warp(source, target, source_name, target_name)
+    warp = Warp(source, target)
     return None if warp.is_identity else warp
 
 

@@ -29,7 +29,7 @@ def read_label_map(
     if stack.georeference and scene.georeference:
         from eov_jax.sensors.alignment import warp_between
 
-        if warp := warp_between(stack.georeference, scene.georeference, media.name, scene.name):
+        if warp := warp_between(stack.georeference, scene.georeference):
             warped = warp.apply(
                 lambda part, _: [_classes(stack, part)], window, (x2 - x1, y2 - y1), UNLABELLED
             )

@@ -1,7 +1,6 @@
 """Raster files, through rasterio. GDAL gets only formats that hold their own pixels, and no network."""
 
 import functools
-import glob
 import os
 import re
 import threading
@@ -30,6 +29,7 @@ from eov_jax.slis.shapes import Box, Size
 
 _DRIVERS = ["GTiff", "JP2OpenJPEG", "PNG", "JPEG", "ENVI"]
 _SETTINGS = {"CPL_VSIL_CURL_ALLOWED_FILENAME": "none", "GDAL_ERROR_ON_LIBJPEG_WARNING": True}
+_RASTER_SIDECARS = (".ovr", ".OVR", ".msk", ".MSK")
 _BLOCK_CACHE_BYTES = 256 << 20  # GDAL's default is a twentieth of the machine's memory
 _MOST_BLOCK_BYTES = 1 << 30
 _DATE_TAGS = ("DATE", "DATETIME", "ACQUISITION_DATE", "ACQUISITIONDATETIME")
@@ -131,16 +131,10 @@ def _errors_named(name: str) -> Iterator[None]:
 
 @functools.lru_cache(maxsize=64)
 def _open_file(version: tuple[str, ...]) -> tuple[Any, threading.Lock, object]:
-    path = version[0]
-    for sidecar in glob.glob(f"{glob.escape(path)}.[oOmM][vVsS][rRkK]*") if _has_sidecars(path) else ():
-        with open(sidecar, "rb") as file:  # GDAL opens these in any format, even one that names addresses
-            if not sidecar.endswith(".xml") and file.read(2) not in (b"II", b"MM"):
-                raise EovError(f"{sidecar} is not a TIFF file: remove it")
-    return DatasetReader(path, driver=_DRIVERS, sharing=False), threading.Lock(), None
-
-
-def _has_sidecars(path: str) -> bool:
-    return any(os.path.exists(path + suffix) for suffix in (".ovr", ".OVR", ".msk", ".MSK"))
+    for sidecar in (version[0] + suffix for suffix in _RASTER_SIDECARS):
+        with suppress(FileNotFoundError), open(sidecar, "rb") as file:
+            _check_sidecar(sidecar, file.read(2))
+    return DatasetReader(version[0], driver=_DRIVERS, sharing=False), threading.Lock(), None
 
 
 def _open_content(media: Media) -> tuple[Any, threading.Lock, object]:
@@ -150,8 +144,16 @@ def _open_content(media: Media) -> tuple[Any, threading.Lock, object]:
     contents, folder = media.content if has_sidecars else {name: media.content}, uuid.uuid4().hex
     if not contents[name]:
         raise EovError(f"{media.name} is empty")
+    for key, content in contents.items():
+        _check_sidecar(key, content)
     files = {key: MemoryFile(content, dirname=folder, filename=key) for key, content in contents.items()}
     return DatasetReader(files[name].name, driver=_DRIVERS, sharing=False), threading.Lock(), files
+
+
+def _check_sidecar(name: str, content: bytes) -> None:
+    """GDAL opens overviews and masks in any format, even one that names addresses."""
+    if name.endswith(_RASTER_SIDECARS) and not content.startswith((b"II", b"MM")):
+        raise EovError(f"{name} is not a TIFF file: remove it")
 
 
 def _names(dataset: Any) -> list[str]:

@@ -119,7 +119,7 @@ def _on_grid(layer: Layer, first: Layer) -> Layer:
         return layer
     from eov_jax.sensors.alignment import AlignedLayer, warp_between
 
-    warp = warp_between(layer.georeference, first.georeference, layer.media.name, first.media.name)
+    warp = warp_between(layer.georeference, first.georeference)
     return AlignedLayer(layer, first, warp) if warp else layer
 
 

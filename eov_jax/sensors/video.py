@@ -100,7 +100,7 @@ def _open(media: Media) -> "Iterator[tuple[InputContainer, VideoStream]]":
 def _index(media: Media, limits: Limits) -> tuple[Size, np.ndarray, float]:
     """The upright size, every frame's time stamp, and the seconds in one tick. Decodes one frame."""
     with _open(media) as (container, stream):
-        limits.check_picture(media.name, (stream.width, stream.height))
+        limits.check_picture(media.name, (stream.codec_context.width, stream.codec_context.height))
         limits.check(media.name, "frames", stream.frames)
         stamps: list[int] = []
         size, packets = None, 0

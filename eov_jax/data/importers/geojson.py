@@ -158,7 +158,9 @@ def _in_pixels(index: shapely.STRtree, crs: CRS | None, scene: Scene, job: Job) 
 
 def _objects(label: str, shape: Any, is_box: bool) -> list[Object]:
     if shape.geom_type.endswith("Point"):
-        return [Object(label=label, point=point) for point in shapely.get_coordinates(shape).tolist()]
+        return [
+            Object(label=label, point=point) for point in shapely.get_coordinates(shape).round(2).tolist()
+        ]
     parts = shapely.get_parts(shape)
     outlines = tuple(_flat(part.exterior) for part in parts)
     if not is_box:
