@@ -170,18 +170,17 @@ class Model:
         held: deque[list[Request]] = deque()
         try:
             while True:
-                while not held or (engine.waiting < ahead and len(held) < _MOST_HELD):
-                    if (group := next(source, None)) is None:
-                        break
+                wanted = not held or (engine.waiting < ahead and len(held) < _MOST_HELD)
+                if held and all(request.finished for request in held[0]):
+                    yield [request.answer(self.prompter) for request in held.popleft()]
+                elif wanted and (group := next(source, None)) is not None:
                     held.append(group)
                     for request in group:
                         engine.submit(request)
-                if not held:
-                    return
-                if all(request.finished for request in held[0]):
-                    yield [request.answer(self.prompter) for request in held.popleft()]
-                else:
+                elif held:
                     engine.step()
+                else:
+                    return
         finally:
             for request in (request for group in held for request in group):
                 request.cancelled = True
