@@ -42,8 +42,8 @@ class Survey:
 
     @property
     def summary(self) -> str:
-        counts = Counter(found.label or "object" for found in (*self.shapes, *self.regions))  # type: ignore[attr-defined]
-        return ", ".join(f"{label}: {count}" for label, count in counts.most_common()) or NOTHING
+        counts = Counter([shape.label for shape in self.shapes] + [region.label for region in self.regions])
+        return ", ".join(f"{label or 'object'}: {count}" for label, count in counts.most_common()) or NOTHING
 
 
 def scan(

@@ -145,7 +145,7 @@ def _iou(first: np.ndarray, second: np.ndarray) -> Float[np.ndarray, " members"]
 
 
 def _holds(outer: Boxes, inner: Boxes) -> np.ndarray:
-    return (outer[:, :2] <= inner[:, :2]).all(1) & (inner[:, 2:] <= outer[:, 2:]).all(1)
+    return np.logical_and((outer[:, :2] <= inner[:, :2]).all(1), (inner[:, 2:] <= outer[:, 2:]).all(1))
 
 
 def _clockwise(corners: Float[np.ndarray, "4 2"]) -> Float[np.ndarray, "4 2"]:

@@ -54,7 +54,7 @@ def write_geojson(path: Path, found: Survey, scene: Scene, question: str) -> int
 
 def _features(found: Survey) -> Iterator[tuple[shapely.Geometry, dict[str, Any]]]:
     rows = [(s.score, s.label, s.kind, shapely.MultiPoint(s.corners).convex_hull) for s in found.shapes]
-    rows += [(region.score, region.label, "mask", region.outline) for region in found.regions]  # type: ignore[misc]
+    rows += [(region.score, region.label, "mask", region.outline) for region in found.regions]
     for score, label, kind, outline in sorted(rows, key=lambda row: -row[0]):
         box = [round(value, 2) for value in outline.bounds]
         yield outline, {"label": label, "score": round(score, 4), "kind": kind, "pixel_box": box}
@@ -65,7 +65,7 @@ def _on_map(outline: shapely.Geometry, place: Georeference) -> shapely.Geometry 
     points = place.to_map(shapely.get_coordinates(outline), LONLAT)
     if not np.isfinite(points).all():
         return None
-    if not place.crs.is_geographic:  # type: ignore[union-attr]
+    if place.crs and not place.crs.is_geographic:  # a geographic grid has no jump to undo
         points[:, 0] = near(points[:, 0], points[0, 0])
     geometry = shapely.set_coordinates(outline, points.round(_DECIMALS))
     if np.abs(points[:, 0]).max() <= 180:

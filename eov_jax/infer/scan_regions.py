@@ -42,7 +42,7 @@ def tiles(size: Size) -> Iterator[Window]:
 def vote(reports: Sequence[Report], tiling: Tiling, threshold: float) -> list[Region]:
     """Each pixel takes the label with the highest score, as `scan_merge` defines it, if that is enough."""
     index = shapely.STRtree([shapely.box(*shape.bounds) for _, shape in reports])
-    pieces = defaultdict(list)
+    pieces = defaultdict[str, list[Region]](list)
     for tile in tiles(tiling.size):
         by_label = defaultdict(list)
         for near in sorted(index.query(shapely.box(*tile))):

@@ -58,7 +58,7 @@ class Warp:
         read_size = np.ceil((stop - start) / step).astype(int)
         mesh = _mesh((corners - start) * read_size / (stop - start), size)
         method = Image.Resampling.BILINEAR if classes_fill is None else Image.Resampling.NEAREST
-        parts = read((*start.tolist(), *stop.tolist()), tuple(read_size.tolist()))  # type: ignore[arg-type]
+        parts = read((*start.tolist(), *stop.tolist()), tuple(read_size.tolist()))
         images = (Image.fromarray(part) for part in parts)
         return [
             np.asarray(im.transform(size, Image.Transform.MESH, mesh, method, fillcolor=classes_fill))

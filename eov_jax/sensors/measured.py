@@ -34,7 +34,7 @@ class MeasuredLayer:
         self.sensor = media.sensor or _stated_sensor(bands)
         self._groups = _group(bands, self.sensor, media.name)
         titles = [" ".join(band.name or f"band {band.index + 1}" for band in group) for group in self._groups]
-        self.panels = tuple(Panel(self.size, title) for title in titles)
+        self.panels = tuple(Panel(self.size, title, media.seconds) for title in titles)
 
     def read(self, window: Window, size: Size) -> "list[Pixels]":
         pictures, has_data = [], False

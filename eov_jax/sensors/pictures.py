@@ -41,6 +41,7 @@ class PictureLayer:
     def __init__(self, media: Media, recipe: SensorRecipe, limits: Limits) -> None:
         self.media, self._recipe, self._limits = media, recipe, limits
         self.sensor, self.date = media.sensor, media.date
+        self._pixels: Pixels | None = None
         if isinstance(media.content, np.ndarray):
             self.size = media.content.shape[1], media.content.shape[0]
         elif media.size is not None:
@@ -48,9 +49,11 @@ class PictureLayer:
         else:
             with open_picture(media, limits) as image:
                 self.size = _upright_size(image)
-        self.panels = (Panel(self.size, seconds=media.seconds),)
+        self.panels: tuple[Panel, ...] = (Panel(self.size, seconds=media.seconds),)
 
     def read(self, window: Window, size: Size) -> "list[Pixels]":
+        if self._pixels is None:  # not a cached_property, whose lock in Python 3.11 spans all instances
+            self._pixels = self._load()
         x1, y1, x2, y2 = window
         return [shrink(self._pixels[y1:y2, x1:x2], size)]
 
@@ -69,8 +72,7 @@ class PictureLayer:
             return None
         return _open_raster(self.media, self._limits).georeference
 
-    @cached_property
-    def _pixels(self) -> "Pixels":
+    def _load(self) -> "Pixels":
         if self.media.content is not None or self.media.path is None:
             pixels = self._decode()
         else:

@@ -24,7 +24,7 @@ def band_files(product: Media) -> list[Media]:
     scaling = _scaling(product, files)
     bands = []
     for name, file in _choose(product, files).items():
-        fields = {"path": os.path.join(product.name, file), "bands": (name,), "size": None}
+        fields: dict[str, object] = {"path": os.path.join(product.name, file), "bands": (name,), "size": None}
         fields["content"] = None if product.content is None else product.content[file]
         if stated := scaling(name, file):
             offset = stated[1] if product.offset is None else product.offset

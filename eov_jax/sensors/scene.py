@@ -128,8 +128,8 @@ def _in_order(layers: list[Layer]) -> list[tuple[Layer, tuple[Panel, ...]]]:
     if len(layers) <= 1:
         return [(layer, layer.panels) for layer in layers]
     if all(layer.media.seconds is not None for layer in layers):
-        if len({layer.size for layer in layers}) > 1:
-            raise EovError(f"the frames of {layers[0].media.name}'s video differ in size")
+        if any(layer.size != layers[0].size or len(layer.panels) > 1 for layer in layers):
+            raise EovError(f"{layers[0].media.name}: a video's frames are of one size, and one panel each")
         frames = sorted(layers, key=lambda layer: layer.media.seconds or 0)
         return [(layer, (Panel(layer.size, seconds=layer.media.seconds),)) for layer in frames]
     sensors = {layer.sensor or "optical" for layer in layers}

@@ -68,9 +68,9 @@ class Stack(Protocol):
 class ArrayStack:
     """An array with its bands first or last."""
 
-    palette = None
-    date = None
-    georeference = None
+    palette: "UInt8[np.ndarray, 'values 3'] | None" = None
+    date: str | None = None
+    georeference: "Georeference | None" = None
 
     def __init__(self, array: np.ndarray, media: Media) -> None:
         self.name = media.name
@@ -81,7 +81,7 @@ class ArrayStack:
             self._array = array.transpose(2, 0, 1)
         self.size = self._array.shape[2], self._array.shape[1]
         self.dtype = array.dtype
-        self.bands = tuple(Band(self, index) for index in range(len(self._array)))
+        self.bands: tuple[Band, ...] = tuple(Band(self, index) for index in range(len(self._array)))
 
     def read(self, index: int, box: Box, size: Size) -> np.ndarray:
         x1, y1, x2, y2 = box

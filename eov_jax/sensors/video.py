@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from itertools import chain, pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 # Containers that hold their own frames. A playlist could name any path or address.
 _CONTAINERS = "mov,matroska,avi,mpeg,mpegts"
+_PADDING = 1 << 20  # pixels that a decoder may add to a frame
+_SEEK_SECONDS = 5  # a shorter gap is quicker to decode through
 
 
 def sample_frames(seconds: "Float[np.ndarray, ' frames']", recipe: SensorRecipe) -> list[int]:
@@ -42,7 +44,8 @@ class VideoLayer:
     georeference = None
 
     def __init__(self, media: Media, recipe: SensorRecipe, limits: Limits) -> None:
-        self.media, self._recipe = media, recipe
+        self.media, self._recipe, self._limits = media, recipe, limits
+        self._frames: list[Pixels] = []
         self.sensor, self.date = media.sensor, media.date
         if isinstance(media.content, np.ndarray):
             if media.fps is None:
@@ -62,13 +65,13 @@ class VideoLayer:
         self.panels = tuple(Panel(self.size, seconds=round(float(seconds[index]), 6)) for index in chosen)
 
     def read(self, window: Window, size: Size) -> "list[Pixels]":
+        self._frames = self._frames or self._load()
         x1, y1, x2, y2 = window
         return [shrink(frame[y1:y2, x1:x2], size) for frame in self._frames]
 
-    @cached_property
-    def _frames(self) -> "list[Pixels]":
+    def _load(self) -> "list[Pixels]":
         if not isinstance(self.media.content, np.ndarray):
-            return _decode(self.media, self._stamps, self.size)
+            return _decode(self.media, self._stamps, self.size, self._limits)
         frames = self.media.content[self._stamps]
         if frames.dtype == np.uint8 and frames.shape[3:] == (3,):
             return list(frames)
@@ -82,7 +85,7 @@ class VideoLayer:
 
 
 @contextmanager
-def _open(media: Media) -> "Iterator[tuple[InputContainer, VideoStream]]":
+def _open(media: Media, limits: Limits) -> "Iterator[tuple[InputContainer, VideoStream]]":
     import av
 
     file = io.BytesIO(media.file_bytes or b"") if media.content is not None else os.path.abspath(media.name)
@@ -90,17 +93,22 @@ def _open(media: Media) -> "Iterator[tuple[InputContainer, VideoStream]]":
     options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": protocols}
     try:
         with av.open(file, "r", container_options=options) as container:
-            if not container.streams.video:
-                raise EovError(f"{media.name} has no video stream")
-            yield container, container.streams.video[0]
+            if not container.streams.video or not container.streams.video[0].codec_context:
+                raise EovError(f"{media.name} has no video stream of a known codec")
+            stream = container.streams.video[0]
+            codec = stream.codec_context
+            limits.check_picture(media.name, (codec.width, codec.height))
+            codec.options = {
+                "max_pixels": str(limits.picture_pixels + _PADDING)
+            }  # later frames may be larger
+            yield container, stream
     except av.FFmpegError as error:
         raise EovError(f"{media.name} is not a readable video, or is cut short: {error.strerror}") from None
 
 
 def _index(media: Media, limits: Limits) -> tuple[Size, np.ndarray, float]:
     """The upright size, every frame's time stamp, and the seconds in one tick. Decodes one frame."""
-    with _open(media) as (container, stream):
-        limits.check_picture(media.name, (stream.codec_context.width, stream.codec_context.height))
+    with _open(media, limits) as (container, stream):
         limits.check(media.name, "frames", stream.frames)
         stamps: list[int] = []
         size, packets = None, 0
@@ -117,16 +125,33 @@ def _index(media: Media, limits: Limits) -> tuple[Size, np.ndarray, float]:
         return (size[0], size[1]), np.unique(stamps), float(stream.time_base or 0)
 
 
-def _decode(media: Media, stamps: list[int], size: Size) -> "list[Pixels]":
+def _decode(media: Media, stamps: list[int], size: Size, limits: Limits) -> "list[Pixels]":
     frames = []
-    with _open(media) as (container, stream):
-        decoded = container.decode(stream)
-        for stamp in stamps:
+    with _open(media, limits) as (container, stream):
+        decoded, seeks_exactly = (
+            container.decode(stream),
+            container.format.name.startswith(("mov", "matroska")),
+        )
+        for before, stamp in pairwise([stamps[0], *stamps]):
+            if seeks_exactly and (stamp - before) * (stream.time_base or 0) > _SEEK_SECONDS:
+                decoded = _seek(container, stream, (stamp, before, stamps[0]))
             frame = next((frame for frame in decoded if frame.pts is None or frame.pts >= stamp), None)
             if frame is None:
                 raise EovError(f"{media.name} is cut short: its last frames do not decode")
             frames.append(shrink(_upright(frame), size))
     return frames
+
+
+def _seek(
+    container: "InputContainer", stream: "VideoStream", targets: tuple[int, ...]
+) -> "Iterator[VideoFrame]":
+    """Frames from the first target or before. A seek can land late; the other targets are for that."""
+    for target in targets:
+        container.seek(target, stream=stream)
+        decoded = container.decode(stream)
+        if (first := next(decoded, None)) and (first.pts or 0) <= targets[0]:
+            return chain([first], decoded)
+    return iter(())
 
 
 def _upright(frame: "VideoFrame") -> "Pixels":

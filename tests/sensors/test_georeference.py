@@ -101,6 +101,18 @@ def test_real_files_are_placed_as_gdal_places_them(tmp_path, sample_data, name, 
         assert np.abs(found - [(p.col, p.row) for p in gcps]).max() < 0.01
 
 
+def test_a_sentinel_1_folder_is_one_image_placed_by_its_control_points(tmp_path):
+    for name, number in (("vv", 200), ("vh", 50)):
+        file = tmp_path / f"measurement/s1a-iw-grd-{name}-20230809t080924-001.tiff"
+        numbers = (number * np.linspace(1, 3, 100) * np.ones((100, 1))).astype(np.uint16)
+        write_raster(file, numbers, tags={"TIFFTAG_SOFTWARE": "Sentinel-1 IPF"}, **GRIDS["control points"])
+    scene = scene_of(tmp_path)
+    (panel,) = scene.read()
+    assert scene.modality == "sar" and (panel[..., 0] > panel[..., 1]).all()
+    assert (panel[..., 2] == round(255 * (20 * np.log10(4) + 5) / 25)).mean() > 0.5
+    assert scene.georeference.to_map(np.zeros((1, 2))) == pytest.approx(np.array([[12, 50]]))
+
+
 def test_points_off_the_globe_are_nan(tmp_path):
     disc = {"crs": "+proj=geos +h=35785831 +datum=WGS84", "transform": Affine(1e6, 0, -6e6, 0, -1e6, 6e6)}
     scene = scene_of(write_raster(tmp_path / "a.tif", np.ones((12, 12), np.uint8), **disc))

@@ -55,6 +55,14 @@ def test_a_long_video_is_sampled_to_its_end(tmp_path):
     assert shown(scene) == [(0, 0), (1, 30), (2, 60)]
 
 
+@pytest.mark.parametrize("suffix", ["mp4", "mkv"])
+def test_seeking_lands_on_the_very_frames(tmp_path, suffix):
+    path = write_video(tmp_path / f"a.{suffix}", range(0, 1830, 30))
+    assert shown(open_scene(as_media(path), SensorRecipe(video_frames=7))) == [
+        (n, n) for n in range(0, 61, 10)
+    ]
+
+
 def test_deep_frames_share_one_stretch():
     frames = np.random.default_rng(0).integers(7000, 7100, (3, 8, 8)) + np.reshape([0, 500, 1000], (3, 1, 1))
     means = [frame.mean() for frame in scene_of(frames.astype(np.uint16), fps=2, sensor="infrared").read()]

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -102,7 +103,8 @@ def _read_features(
                 name.strip().lower(): value for name, value in (feature.get("properties") or {}).items()
             }
             value = properties.get(key) if key else next(iter(names))
-            label = "" if value is None else str(value).strip().removesuffix(".0")
+            text = "" if value is None else f"{value:.15g}" if isinstance(value, float) else str(value)
+            label = unicodedata.normalize("NFC", " ".join(text.split()))
             try:
                 geometry = feature["geometry"] and shapely.force_2d(
                     shapely.geometry.shape(feature["geometry"])
