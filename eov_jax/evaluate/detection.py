@@ -56,7 +56,9 @@ def contests(
     by_class = defaultdict(list)
     for index, row in enumerate(rows):
         said, true = _by_label(row.answer.objects), _by_label(row.truth.objects)
-        if len(true) == 1 and "" in said:  # unnamed objects are of the one class that was asked for
+        if set(true) == {""}:  # a truth that names no class takes any name
+            said = defaultdict(list, {"": list(row.answer.objects)})
+        elif len(true) == 1 and "" in said:  # unnamed objects are of the one class that was asked for
             said[next(iter(true))] += said.pop("")
         excused = {row.truth.objects[position].coordinates for position in row.difficult}
         for label in sorted({*said, *true}):

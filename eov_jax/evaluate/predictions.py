@@ -30,6 +30,10 @@ from eov_jax.slis.vocabulary import COORDINATE_COUNTS
 
 PREDICTION_VERSION = 1
 MOST_MASK_CELLS = 2**28
+_FORM = (
+    'A prediction is one line of JSON such as {"dataset": "ucm", "task": "classify", "truth": "port", '
+    '"answer": "beach"}; `eov eval` writes them, while the rows of `eov predict` hold no truth'
+)
 _SPATIAL = re.compile(r"<\|label\|>[^<]*|<\|[/\w]{1,16}\|>")
 
 
@@ -64,7 +68,7 @@ def _read_shape(value: Any) -> Shape:
     fields = _ShapeFields.model_validate(value)
     if not isinstance(fields.mask, RunLengths):
         return Shape.from_json(fields.model_dump())
-    cells = coco.decode(fields.mask.model_dump()).astype(bool)  # type: ignore[arg-type]
+    cells = coco.decode(fields.mask.model_dump()).astype(bool)
     if _compress(cells) != fields.mask:  # the decoder leaves what the runs do not reach unset
         raise ValueError("the runs of a mask do not fill its size")
     return Shape(fields.label, "mask", fields.coordinates, fields.score, cells)
@@ -190,7 +194,7 @@ def read_predictions(path: epath.Path) -> list[Prediction]:
                 if text := line.decode("utf-8-sig").strip():
                     predictions.append(Prediction.model_validate_json(text))
             except ValidationError as error:
-                raise EovError(f"{path}:{number}: {explain(error)}") from None
+                raise EovError(f"{path}:{number}: {explain(error)}. {_FORM}") from None
             except (EovError, UnicodeDecodeError) as error:
                 raise EovError(f"{path}:{number}: {error}") from None
     if not predictions:

@@ -79,7 +79,7 @@ def _brief(said: Said) -> str:
 
 def _extremes(entry: Entry, each_end: int) -> Iterator[tuple[str, Prediction]]:
     # Rightly finding nothing scores well, but shows little.
-    best = np.lexsort((-entry.quality, [not row.truth.objects for row in entry.rows]))[:each_end]
+    best = np.lexsort(np.array([-entry.quality, [not row.truth.objects for row in entry.rows]]))[:each_end]
     worst = [index for index in np.argsort(entry.quality, kind="stable") if index not in best][:each_end]
     yield from (("best", entry.rows[index]) for index in best)
     yield from (("worst", entry.rows[index]) for index in worst)

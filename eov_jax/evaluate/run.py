@@ -63,6 +63,7 @@ def evaluate(
 
     tasks = tasks or scoring.protocol.tasks or None
     sources = open_sources(data)
+    epath.Path(out).mkdir(parents=True, exist_ok=True)  # a bad path fails now, not after the last answer
     rows = [row for source in sources for row in Survey(model, source, tasks, limit, max_tokens).run()]
     if not rows:
         wanted = f"the tasks {', '.join(tasks)}" if tasks else "the default tasks"

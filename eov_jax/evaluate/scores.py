@@ -1,6 +1,7 @@
 """From predictions to the table of scores, with one entry for each data set and task."""
 
 import hashlib
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from eov_jax.evaluate import captions, detection, regions, words
 from eov_jax.evaluate.predictions import Prediction
 from eov_jax.evaluate.protocols import HEARD, OPEN_ENDED, Protocol
 from eov_jax.evaluate.statistics import Measured, Statistic, estimate, mean, within
+
+log = logging.getLogger(__name__)
 
 Scores = dict[str, dict[str, Any]]
 Scorer = Callable[[Sequence[Prediction]], Measured]
@@ -69,6 +72,8 @@ def score(predictions: Iterable[Prediction], protocol: Protocol, meteor: bool = 
 
 def _score_entry(rows: Sequence[Prediction], protocol: Protocol, meteor: bool) -> Entry:
     task = rows[0].task
+    if task not in SCORERS:
+        log.warning("%r is not a task's name, so its answers are scored by exact match, as `vqa`", task)
     measured = SCORERS.get(task, words.score_exact)(rows)
     metrics = {**(protocol.rules[task](rows) if task in protocol.rules else {}), **measured.metrics}
     if meteor and "rouge_l" in metrics:

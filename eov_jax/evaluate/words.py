@@ -1,6 +1,7 @@
 """Metrics of short answers: labels, yes or no, numbers and choices."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,8 +19,8 @@ _OPTION = re.compile(r"(?:^|\s)\(?([A-Z])[.):] +")
 
 
 def normalise(text: str) -> str:
-    """The one rule by which words match: case, white space and full stops do not count."""
-    return re.sub(r"\s+|\.(?!\d)", "", text.casefold())
+    """The one rule by which words match: case, Unicode form, white space and full stops do not count."""
+    return re.sub(r"\s+|\.(?!\d)", "", unicodedata.normalize("NFKC", text).casefold())
 
 
 def is_exact(row: Prediction) -> bool:

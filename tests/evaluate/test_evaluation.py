@@ -1,6 +1,10 @@
 import json
+import os
 import re
+import subprocess
+import sys
 
+import portpicker
 import pytest
 
 from eov_jax.config import WindowConfig
@@ -17,7 +21,8 @@ from eov_jax.evaluate.scores import SCORERS, format_scores, metrics_of
 from eov_jax.infer.answers import Answer
 from eov_jax.prompt.prompter import Prompter
 from eov_jax.sensors.scene import open_scene
-from tests.models import toy_config, toy_tokenizer
+from eov_jax.weights.folder import save_model
+from tests.models import random_params, toy_config, toy_tokenizer
 
 
 class Parrot:
@@ -126,6 +131,40 @@ def test_each_record_is_scored_once_and_a_limit_spreads_over_the_file(simulated,
         evaluate(Parrot([path]), [path, path], tmp_path)
 
 
+def test_two_hosts_score_thirteen_records_once_each(tmp_path):
+    data = next(path for path in write_simulated(tmp_path, 13, seed=2) if path.stem.endswith("optical"))
+    save_model(tmp_path / "toy", toy_config(), toy_tokenizer(), random_params(toy_config()))
+    command = [
+        sys.executable,
+        "-c",
+        "from eov_jax.cli.main import main; main()",
+        "eval",
+        tmp_path / "toy",
+        data,
+    ]
+    command += ["--task=classify", "--max-tokens=3", "--json", "--processes=2", "--host-timeout=300"]
+    command += [f"--coordinator=127.0.0.1:{portpicker.pick_unused_port()}"]
+    options = {
+        "env": os.environ | {"XLA_FLAGS": "", "JAX_PLATFORMS": "cpu"},
+        "stdout": subprocess.PIPE,
+        "text": True,
+    }
+    hosts = [
+        subprocess.Popen([*command, f"--process-id={host}", "--out", tmp_path / f"out{host}"], **options)
+        for host in range(2)
+    ]
+    try:
+        printed = [host.communicate(timeout=400)[0] for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+    assert [host.returncode for host in hosts] == [0, 0]
+    assert ['"count": 13' in text for text in printed] == [True, False]
+    rows = map(json.loads, (tmp_path / "out0/predictions.jsonl").read_text().splitlines())
+    assert [row["record"] for row in rows] == list(range(13))
+    assert not any((tmp_path / "out1").iterdir())
+
+
 def test_a_model_trained_on_windows_scans(simulated, tmp_path, monkeypatch, caplog):
     path, scanned = path_of(simulated, "sar"), []
 
@@ -149,7 +188,7 @@ def test_a_missing_image_is_named_and_nothing_is_written(simulated, tmp_path):
     data.write_text('{"media": [{"path": "lost.png", "size": [8, 8]}], "labels": ["sea"]}\n')
     with pytest.raises(EovError, match=r"lost.jsonl:1: .*lost.png"):
         evaluate(Parrot([]), [str(data)], tmp_path / "out")
-    assert not (tmp_path / "out").exists()
+    assert not any((tmp_path / "out").iterdir())
 
 
 def test_text_stays_text_in_the_report(tmp_path):

@@ -147,6 +147,12 @@ def test_dota_average_precision_by_a_worked_example():
     assert (scores["ap@0.5"], scores["precision@0.5"], scores["recall@0.5"]) == (1, 3 / 4, 1)
 
 
+def test_a_wrong_class_misses_unless_either_side_names_none():
+    for true, said, f1 in ("ship", "tank", 0), ("ship", "", 1), ("", "tank", 1):
+        pairs = [([box(0, 0, 9, 9, label=true)], [box(0, 0, 9, 9, label=said)])]
+        assert scores_of("detect", pairs)["f1@0.5"] == f1
+
+
 def test_a_point_hits_within_a_fiftieth_of_the_diagonal():
     true, said = [box(10, 10), box(100, 100)], [box(19, 10), box(12, 10), box(111, 100)]
     scores = score(rows_of("detect_points", [(true, said)], size=(300, 400)), find_protocol(None))
@@ -215,9 +221,15 @@ def test_token_recall_counts_commas_and_forgives_extra_labels():
 
 
 def test_words_match_whatever_their_case_spacing_and_full_stops():
-    pairs = [("Sea Lake", " sealake."), ("1.5", "15"), ("no", "north"), ("river", "")]
+    pairs = [
+        ("Sea Lake", " sealake."),
+        ("1.5", "15"),
+        ("no", "north"),
+        ("river", ""),
+        ("for\u00eat", "fore\u0302t"),
+    ]
     scores = scores_of("classify", pairs)
-    assert (scores["accuracy"], scores["unparsed"]) == (1 / 4, 1)
+    assert (scores["accuracy"], scores["unparsed"]) == (2 / 5, 1)
 
 
 def test_counts_and_presence():

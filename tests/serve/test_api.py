@@ -218,7 +218,8 @@ def test_no_path_or_address_is_opened(scripted, tmp_path):
         uploads.append({"url": data_url(b""), "filename": str(private)})
         for place in private, address, f"/vsicurl/{address}":
             source = f"<SimpleSource><SourceFilename>{place}</SourceFilename></SimpleSource>"
-            vrt = f'<VRTDataset rasterXSize="9" rasterYSize="9"><VRTRasterBand>{source}</VRTRasterBand></VRTDataset>'
+            band = f'<VRTRasterBand dataType="Byte" band="1">{source}</VRTRasterBand>'
+            vrt = f'<VRTDataset rasterXSize="9" rasterYSize="9">{band}</VRTDataset>'
             playlist = f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{place}\n#EXT-X-ENDLIST\n"
             uploads.append({"url": data_url(vrt.encode()), "filename": "a.vrt"})
             uploads.append({"url": data_url(playlist.encode()), "filename": "a.mp4"})

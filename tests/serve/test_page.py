@@ -26,7 +26,7 @@ def upload(page, name, content):
 
 def colour_at(page, x, y):
     """Of the canvas, at a pixel of the scene of 100 x 50."""
-    read = "(canvas, [x, y]) => [...canvas.getContext('2d').getImageData(x * canvas.width, y * canvas.height, 1, 1).data]"
+    read = "(c, [x, y]) => [...c.getContext('2d').getImageData(x * c.width, y * c.height, 1, 1).data]"
     return page.locator("#canvas").evaluate(read, [x / 100, y / 50])[:3]
 
 
