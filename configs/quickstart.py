@@ -17,6 +17,6 @@ def get_config() -> ConfigDict:
         }
     )
     config.batch.row_tokens = 256
-    config.stage1.steps = 300
-    config.stage2.steps = 1200
+    config.stage1.steps = 150
+    config.stage2.steps = 850
     return config

@@ -188,6 +188,7 @@ class StageConfig(Settings):
 
 
 class OptimizerConfig(Settings):
+    kernels: Literal["adamw", "muon"] = "adamw"  # what updates the matrices; all else takes AdamW
     learning_rate: PositiveFloat = 2e-5
     new_rate_factor: PositiveFloat = 10.0  # for the weights that the starting model lacks
     warmup: Share = 0.03  # of each stage
@@ -227,6 +228,7 @@ class TrainConfig(Settings):
     eval_batches: PositiveInt = 8  # that the validation loss is taken over
     checkpoint_every: PositiveInt = 500
     keep_checkpoints: PositiveInt = 2
+    profile_steps: tuple[PositiveInt, PositiveInt] | None = None  # the first and last of a profiler trace
     accept_changes: bool = False  # resume although the data or the recipe changed
 
     @model_validator(mode="after")

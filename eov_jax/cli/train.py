@@ -43,9 +43,14 @@ def train(
     from eov_jax.evaluate.scores import format_scores
     from eov_jax.sharding.hosts import is_leader, join
     from eov_jax.train import run
+    from eov_jax.train.stopping import Stopped
 
     join(distributed, coordinator, processes, process_id, host_timeout)
-    scores = run.train(settings, workdir)
+    try:
+        scores = run.train(settings, workdir)
+    except Stopped as stop:
+        typer.echo(f"Stopped: {stop}", err=True)
+        raise typer.Exit(143) from None  # as after SIGTERM, so that a scheduler starts the job again
     if scores and is_leader():
         typer.echo(format_scores(scores))
         typer.echo(f"Report: {workdir.rstrip('/')}/eval/report.html")

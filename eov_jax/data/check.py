@@ -125,7 +125,7 @@ def _inspect_all(path: str, run: Run | None) -> Iterator[_Seen]:
     entries, threads = iter_records(path), min(os.cpu_count() or 1, 8)
     with ThreadPoolExecutor(threads) as pool:
         while chunks := [chunk for _ in range(threads) if (chunk := list(itertools.islice(entries, _CHUNK)))]:
-            for results in pool.map(lambda chunk: [_inspect(*entry, run) for entry in chunk], chunks):
+            for results in pool.map(lambda chunk: [_inspect(at, one, run) for at, one in chunk], chunks):
                 yield from results
 
 
@@ -167,7 +167,7 @@ def _digest(scene: Scene) -> bytes | None:
     if pictures and all(picture.min() == picture.max() for picture in pictures):
         return b""
     for picture in pictures:
-        digest.update(np.ascontiguousarray(picture))
+        digest.update(np.ascontiguousarray(picture).data)
     return digest.digest()[:16] if pictures else None
 
 

@@ -57,9 +57,9 @@ class Tfds(Source):
         return f"{self.place}[{index}]"
 
     def _read(self, index: int) -> Record:
-        from tensorflow_datasets.proto.tf_example_pb2 import Example
+        from tensorflow_datasets.proto import tf_example_pb2
 
-        stored = Example.FromString(self._examples[index]).features.feature
+        stored = tf_example_pb2.Example.FromString(self._examples[index]).features.feature
         values = {key: getattr(f, f.WhichOneof("kind") or "bytes_list").value for key, f in stored.items()}
 
         def texts(*keys: str) -> list[str]:

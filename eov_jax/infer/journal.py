@@ -33,7 +33,7 @@ Write = Callable[[int, int, list[Row]], None]
 def open_journal(out: str, keys: Iterator[int]) -> Iterator[tuple[Done, Write]]:
     """Which records `out` already answers, and `write(record, key, rows)`, which only the first host heeds.
 
-    `keys` has a number, never 0, for each record. A file that was written for other keys is refused untouched.
+    `keys` has a number, never 0, for each record. A file written for other keys is refused untouched.
     """
     with tempfile.TemporaryDirectory() as scratch:
         local = Path(scratch, "rows.jsonl") if is_remote(out) else Path(out)  # object storage cannot append

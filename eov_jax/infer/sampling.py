@@ -1,5 +1,6 @@
 """Choosing each token on the device: the grammar, then greedy or seeded sampling."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -50,7 +51,7 @@ def constrain(logits: Scores, grammar: Grammar, states: Ids, last_but_one: Ids) 
 
 def choose(logits: Scores, dials: Dials, draws: Float[Array, " rows"]) -> Ids:
     """`draws` are uniform in [0, 1) and come from the host, so a seed means the same on any device."""
-    best = logits.argmax(-1)
+    best = _argmax(logits)
 
     def sample() -> Ids:
         shifted = logits - logits.max(-1, keepdims=True)
@@ -60,7 +61,7 @@ def choose(logits: Scores, dials: Dials, draws: Float[Array, " rows"]) -> Ids:
         weights = _keep_largest(weights, lambda kept: kept, mass)
         # Rounding in a parallel sum must not give a step to a token of no weight.
         steps = jnp.where(weights > 0, weights.cumsum(-1), -1)
-        drawn = (steps >= draws[:, None] * steps.max(-1, keepdims=True)).argmax(-1)
+        drawn = _argmax(steps >= draws[:, None] * steps.max(-1, keepdims=True))
         return jnp.where(dials.temperature > 0, drawn, best)
 
     return jax.lax.cond((dials.temperature > 0).any(), sample, lambda: best)
@@ -74,6 +75,13 @@ def confidence(logits: Scores, tokens: Ids, first_coordinate: int | None) -> Flo
         both = ((ids - first_coordinate) // BINS == 0) & ((chosen - first_coordinate) // BINS == 0)
         counted |= both & (abs(ids - chosen) <= NEAR_BINS)
     return jnp.where(counted, jax.nn.softmax(logits), 0).sum(-1)
+
+
+def _argmax(scores: Scores) -> Ids:
+    """The best block, then the best within it: XLA's CPU code vectorises a maximum, but not its index."""
+    blocks = scores.reshape(len(scores), -1, math.gcd(scores.shape[1], 128))
+    block = blocks.max(-1).argmax(-1)
+    return block * blocks.shape[-1] + blocks[jnp.arange(len(scores)), block].argmax(-1)
 
 
 def _keep_largest(

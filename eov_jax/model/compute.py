@@ -30,9 +30,12 @@ class Compute:
 
     def by_rows(self, x: Array, *axes: str | None) -> Array:
         """Spreads the leading axis over the batch's devices, and later ones over `axes`."""
+        return self.laid_out(x, PartitionSpec(ROWS, *axes))
+
+    def laid_out(self, x: Array, layout: PartitionSpec) -> Array:
         if self.mesh is None or self.mesh.size == 1:
             return x
-        return jax.lax.with_sharding_constraint(x, NamedSharding(self.mesh, PartitionSpec(ROWS, *axes)))
+        return jax.lax.with_sharding_constraint(x, NamedSharding(self.mesh, layout))
 
     def run_layers(
         self,

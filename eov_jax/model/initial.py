@@ -8,7 +8,8 @@ from jaxtyping import Float
 from eov_jax.config import ModelConfig
 from eov_jax.slis.vocabulary import BINS, Vocabulary
 
-EMBEDDING_STD = 0.05
+EMBEDDING_STD = 0.15
+_POSITION_STD = 0.5
 _COORDINATE_HARMONICS = 16
 
 
@@ -25,6 +26,8 @@ def initial_weight(
         return np.zeros(shape, np.float32)
     if name.endswith(".scale"):
         return np.ones(shape, np.float32)
+    if name == "encoder.positions":
+        return _smooth_positions(config.encoder.position_side, shape[1], generator(name, seed))
     std = shape[0] ** -0.5 if name.endswith(".kernel") else EMBEDDING_STD
     if name.endswith((".output.kernel", ".down.kernel")) and name.startswith(("encoder.", "decoder.")):
         depth = config.encoder.depth if name.startswith("encoder.") else config.decoder.depth
@@ -54,3 +57,9 @@ def _smooth(
     waves = np.concatenate([np.sin(angles), np.cos(angles)], axis=1) / np.sqrt(np.tile(k, 2))
     table = waves @ rng.standard_normal((2 * harmonics, width))
     return table / table.std()
+
+
+def _smooth_positions(side: int, width: int, rng: np.random.Generator) -> Float[np.ndarray, "places width"]:
+    """About as strong as a patch's own signal, so that a new encoder can tell where a thing is from the start."""
+    rows, columns = (_smooth(side, side // 2 + 1, width, rng) for _ in range(2))
+    return (_POSITION_STD * (rows[:, None] + columns) / 2**0.5).reshape(-1, width).astype(np.float32)

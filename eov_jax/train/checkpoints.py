@@ -1,5 +1,7 @@
 """Checkpoints: weights, optimiser state and the place in the data. They restore on any mesh."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, Self
 
 import jax
@@ -8,7 +10,7 @@ from etils import epath
 from orbax.checkpoint import v1 as ocp
 
 from eov_jax.data.loader import Cursors
-from eov_jax.errors import check_version
+from eov_jax.errors import EovError, check_version
 from eov_jax.train.step import State
 
 CHECKPOINT_VERSION = 1
@@ -23,6 +25,7 @@ class Place(NamedTuple):
 
 class Checkpoints:
     def __init__(self, folder: epath.Path, keep: int) -> None:
+        self._folder = folder
         self._checkpointer = ocp.training.Checkpointer(
             folder,
             preservation_policy=ocp.training.preservation_policies.LatestN(keep),
@@ -35,7 +38,8 @@ class Checkpoints:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._checkpointer.close()
+        with self._writing():
+            self._checkpointer.close()
 
     def save(self, state: State, place: Place) -> None:
         """Returns once the arrays have left the devices; the files follow."""
@@ -46,11 +50,13 @@ class Checkpoints:
             "optimizer": _by_path(state.optimizer),
             "place": place._asdict() | {"version": CHECKPOINT_VERSION, "cursors": place.cursors.tolist()},
         }
-        self._checkpointer.save_checkpointables_async(place.step, items, force=True)
+        with self._writing():
+            self._checkpointer.save_checkpointables_async(place.step, items, force=True)
         self.latest_step = place.step
 
     def wait(self) -> None:
-        self._checkpointer.wait()
+        with self._writing():
+            self._checkpointer.wait()
 
     def restore(self, abstract: State) -> tuple[State, Place]:
         place = self._checkpointer.load_checkpointables(self.latest_step, {"place": None})["place"]
@@ -61,6 +67,17 @@ class Checkpoints:
         moments = [items["optimizer"][path] for path in wanted["optimizer"]]
         optimizer = jax.tree.unflatten(jax.tree.structure(abstract.optimizer), moments)
         return State(trained, frozen, optimizer), Place(**place | {"cursors": np.int32(place["cursors"])})
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """A save fails in the background, and Orbax raises that at the next call."""
+        try:
+            yield
+        except Exception as error:  # Orbax and TensorStore share no error type
+            cause = str(error).split(" [source locations")[0][-400:]
+            raise EovError(
+                f"cannot write a checkpoint in {self._folder}: {cause}. The earlier ones are kept"
+            ) from error
 
 
 def _by_path(tree: object) -> dict[str, jax.Array]:

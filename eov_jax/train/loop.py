@@ -2,10 +2,11 @@
 
 import logging
 import math
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -17,7 +18,7 @@ from jax.sharding import Mesh
 from eov_jax.data.rows import COUNTS, Batch
 from eov_jax.errors import EovError
 from eov_jax.progress import progress_bar
-from eov_jax.sharding.hosts import any_host
+from eov_jax.sharding.hosts import any_host, is_leader
 from eov_jax.train.checkpoints import Checkpoints, Place
 from eov_jax.train.corpus import StagePlan
 from eov_jax.train.feed import all_cursors, device_batches
@@ -46,9 +47,11 @@ class Loop:
         with (
             closing(device_batches(stage.loader, self.mesh, place.cursors)) as batches,
             progress_bar() as bar,
+            ExitStack() as trace,
         ):
             task = bar.add_task(f"stage {stage.number}", total=last, completed=place.step)
             while place.step < last:
+                self._profile(trace, state, place.step + 1)
                 problem = None
                 try:
                     batch, cursors = next(batches)
@@ -93,11 +96,20 @@ class Loop:
     def _validate(self) -> Any:
         return self.trainer.jit_validate()
 
+    def _profile(self, trace: ExitStack, state: State, step: int) -> None:
+        """Before `step`, starts or ends the trace, which also ends with its stage."""
+        first, last = self.trainer.config.profile_steps or (0, -1)
+        if is_leader() and step == first:
+            trace.enter_context(jax.profiler.trace(os.fspath(self.metrics.path.parent / "tensorboard")))
+        elif step == last + 1:
+            jax.block_until_ready(state)
+            trace.close()
+
     def _save(self, state: State, place: Place) -> None:
         self.metrics.flush()
         self.checkpoints.save(state, place._replace(cursors=all_cursors(place.cursors)))
 
-    def _save_and_stop(self, state: State, place: Place, problem: EovError | None) -> EovError:
+    def _save_and_stop(self, state: State, place: Place, problem: EovError | None) -> BaseException:
         self._save(state, place)
         self.checkpoints.wait()
         saved = f"Progress is saved at step {place.step}; the same command resumes."

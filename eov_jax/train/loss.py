@@ -4,6 +4,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from eov_jax.model.compute import Compute, Hidden
@@ -12,6 +13,15 @@ from eov_jax.model.decoder import vocabulary_logits
 Table = Float[Array, "vocabulary width"]
 Targets = Int[Array, "rows length"]
 Losses = Float[Array, "rows length"]
+
+# Each device scores its own part of the vocabulary, for all the rows of its `data` group. So states travel,
+# and neither the table nor its gradient is ever whole on a device.
+_VOCABULARY = ("tensor", "fsdp")
+_TABLE, _STATES, _LOGITS = (
+    PartitionSpec(_VOCABULARY),
+    PartitionSpec("data"),
+    PartitionSpec("data", None, _VOCABULARY),
+)
 
 
 def response_loss(
@@ -26,7 +36,7 @@ def response_loss(
     padding = ((0, 0), (0, -length % chunk))
     hidden = jnp.pad(take(hidden, order), (*padding, (0, 0)))
     targets = jnp.pad(take(targets, order), padding, constant_values=-1)
-    total, losses = _chunked(hidden, table, targets, token_count, chunk, compute)
+    total, losses = _chunked(hidden, compute.laid_out(table, _TABLE), targets, token_count, chunk, compute)
     return total, jax.lax.stop_gradient(take(losses, jnp.argsort(order, axis=1)))
 
 
@@ -39,16 +49,20 @@ def _forward(
         losses, hidden_gradient, table_gradient = sums
         start = index * chunk
         states, wanted = (jax.lax.dynamic_slice_in_dim(x, start, chunk, axis=1) for x in (hidden, targets))
-        logits = compute.by_rows(vocabulary_logits(states, table, token_count), None, "tensor")
+        states, wanted = (compute.laid_out(compute.by_rows(x), _STATES) for x in (states, wanted))
+        logits = compute.laid_out(vocabulary_logits(states, table, token_count), _LOGITS)
         normaliser = jax.nn.logsumexp(logits, axis=-1)
         is_wanted = wanted[..., None] == jnp.arange(len(table))
         loss = jnp.where(wanted >= 0, normaliser - jnp.where(is_wanted, logits, 0).sum(-1), 0)
         error = jnp.where(wanted[..., None] >= 0, jnp.exp(logits - normaliser[..., None]) - is_wanted, 0)
-        error = error.astype(table.dtype)
+        error = compute.laid_out(error.astype(table.dtype), _LOGITS)
+        table_gradient += jnp.einsum("bcv,bcd->vd", error, states, preferred_element_type=jnp.float32)
         return (
-            jax.lax.dynamic_update_slice_in_dim(losses, loss, start, axis=1),
-            jax.lax.dynamic_update_slice_in_dim(hidden_gradient, error @ table, start, axis=1),
-            table_gradient + jnp.einsum("bcv,bcd->vd", error, states, preferred_element_type=jnp.float32),
+            jax.lax.dynamic_update_slice_in_dim(losses, compute.by_rows(loss), start, axis=1),
+            jax.lax.dynamic_update_slice_in_dim(
+                hidden_gradient, compute.by_rows(error @ table), start, axis=1
+            ),
+            compute.laid_out(table_gradient, _TABLE),
         )
 
     chunks = -(-(targets >= 0).sum(1).max() // chunk)

@@ -1,12 +1,16 @@
 """`metrics.jsonl` and TensorBoard."""
 
 import json
-import os
+import tempfile
+import time
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from etils import epath
-from tensorboardX import SummaryWriter
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.summary import scalar
 
 from eov_jax.data.files import is_remote, staged
 from eov_jax.data.rows import MODALITIES
@@ -39,8 +43,13 @@ class MetricsLog:
             whole = [line for line in self.path.read_text().splitlines(keepends=True) if line.endswith("\n")]
             self._lines = [line for line in whole if json.loads(line)["step"] <= resumed_step]
         self._rewrite()
-        purge = resumed_step + 1 if resumed_step else 0
-        self._board = SummaryWriter(os.fspath(folder / "tensorboard"), purge_step=purge)
+        self._scratch = tempfile.TemporaryDirectory()
+        events = Path(self._scratch.name if is_remote(folder) else folder / "tensorboard")
+        events.mkdir(exist_ok=True)
+        # Not `SummaryWriter`: on a full disk its thread dies, and the next row then waits for ever.
+        self._board = EventsWriter(str(events / "events"), f".{resumed_step}")
+        restart = SessionLog(status=SessionLog.START)  # TensorBoard forgets what it has from this step on
+        self._board.write_event(Event(step=resumed_step and resumed_step + 1, session_log=restart))
 
     def __enter__(self) -> Self:
         return self
@@ -49,6 +58,7 @@ class MetricsLog:
         self.flush()
         if self._board:
             self._board.close()
+            self._scratch.cleanup()
 
     def write(self, row: dict[str, Any]) -> None:
         if self._board is None:
@@ -61,14 +71,19 @@ class MetricsLog:
             scalars = (
                 {f"{key}/{name}": value[name] for name in value} if isinstance(value, dict) else {key: value}
             )
-            for tag, scalar in scalars.items():
-                if key != "step" and not isinstance(scalar, str):
-                    self._board.add_scalar(tag, scalar, row["step"])
+            for tag, number in scalars.items():
+                if key != "step" and not isinstance(number, str):
+                    event = Event(step=row["step"], wall_time=time.time(), summary=scalar(tag, number))
+                    self._board.write_event(event)
+        self._board.flush()
 
     def flush(self) -> None:
-        """Object storage has no append, so there the file is written whole, before each checkpoint."""
+        """Object storage has no append, so there the files are written whole, before each checkpoint."""
         if self._board and is_remote(self.path):
             self._rewrite()
+            for events in Path(self._scratch.name).iterdir():
+                with staged(self.path.parent / "tensorboard" / events.name) as draft:
+                    draft.write_bytes(events.read_bytes())
 
     def _rewrite(self) -> None:
         with staged(self.path) as draft:

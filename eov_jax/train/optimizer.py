@@ -1,8 +1,10 @@
-"""AdamW, with a warm-up and a cosine decay in each PCMA stage."""
+"""AdamW, or Muon for a model from scratch, with a warm-up and a cosine decay in each PCMA stage."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import accumulate
 
+import jax
 import jax.numpy as jnp
 import optax
 
@@ -33,14 +35,26 @@ def make_optimizer(
             hastened[name] *= jnp.where(is_new, settings.new_rate_factor, 1.0)
         return hastened
 
+    def kernels(params: Params) -> dict[str, bool]:
+        return {name: name.endswith(".kernel") for name in params}
+
+    def groups(params: Params) -> dict[str, str]:
+        return {name: "kernels" if is_kernel else "rest" for name, is_kernel in kernels(params).items()}
+
+    direction = optax.scale_by_adam(settings.beta1, settings.beta2)
+    if settings.kernels == "muon":
+        direction = optax.partition({"kernels": _muon(settings.beta1), "rest": direction}, groups)
     return optax.chain(
         optax.clip_by_global_norm(settings.clip_norm),
-        optax.adamw(
-            learning_rate(settings, stage_steps),
-            settings.beta1,
-            settings.beta2,
-            weight_decay=settings.weight_decay,
-            mask=lambda params: {name: name.endswith(".kernel") for name in params},
-        ),
+        direction,
+        optax.add_decayed_weights(settings.weight_decay, kernels),
+        optax.scale_by_learning_rate(learning_rate(settings, stage_steps)),
         optax.stateless(hasten_new),
     )
+
+
+def _muon(momentum: float) -> optax.GradientTransformation:
+    """Orthogonalised momentum, scaled to the size of Adam's updates so that both take one learning rate."""
+    like_adam = optax.stateless_with_tree_map(lambda update, _: update * 0.2 * max(update.shape) ** 0.5)
+    as_matrices = partial(jax.tree.map, lambda _: optax.contrib.MuonDimensionNumbers())
+    return optax.chain(optax.contrib.scale_by_muon(beta=momentum, weight_dimension_numbers=as_matrices), like_adam)

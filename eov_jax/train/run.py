@@ -21,7 +21,7 @@ from eov_jax.evaluate.scores import Scores
 from eov_jax.infer.model import load
 from eov_jax.model.network import weight_shapes
 from eov_jax.prompt.prompter import Prompter
-from eov_jax.sharding.hosts import barrier, is_leader
+from eov_jax.sharding.hosts import any_host, barrier, is_leader
 from eov_jax.sharding.mesh import make_mesh, platform_of
 from eov_jax.train.checkpoints import Checkpoints, Place
 from eov_jax.train.corpus import Corpus, StagePlan
@@ -31,7 +31,7 @@ from eov_jax.train.metrics import MetricsLog
 from eov_jax.train.optimizer import learning_rate, make_optimizer
 from eov_jax.train.start import initial_params, new_rows, starting_model, with_method
 from eov_jax.train.step import Trainer, accumulation_steps
-from eov_jax.train.stopping import stop_requests
+from eov_jax.train.stopping import Stopped, stop_requests, stopping_at_once
 from eov_jax.train.workdir import Workdir
 from eov_jax.weights.folder import StoredModel, describe_model, open_model, save_model
 
@@ -43,7 +43,7 @@ _UNSEEN_SCENES = 50  # of each simulated sensor
 def train(config: TrainConfig, path: epath.PathLike) -> Scores | None:
     """Leaves the model in `path/model`. Returns its scores, if there is validation data."""
     workdir = Workdir(path)
-    with workdir.held():
+    with workdir.held(), stopping_at_once():
         validation = open_sources(config.validation)
         with Checkpoints(workdir.path / "checkpoints", config.keep_checkpoints) as checkpoints:
             start = _start(config, workdir, checkpoints.latest_step)
@@ -148,6 +148,9 @@ def _train_stages(
                     workdir.path / "stage1", prompter.config, prompter.tokenizer, state.trained | state.frozen
                 )
         save_model(workdir.path / "model", prompter.config, prompter.tokenizer, state.trained | state.frozen)
+        checkpoints.wait()
+        if any_host(stop.is_set()) and validation:
+            raise Stopped("asked to stop. The model is saved; the same command scores it.")
 
 
 def _unseen_simulated_scenes(config: TrainConfig, workdir: Workdir) -> list[Source]:

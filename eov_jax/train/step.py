@@ -128,9 +128,8 @@ class Trainer:
         """A gradient or a moment lies as the weight whose name it is filed under."""
 
         def of(path: Any, leaf: Any) -> Any:
-            return (
-                weight_sharding(path[-1].key, leaf.shape, self.mesh) if leaf.ndim else replicated(self.mesh)
-            )
+            name = getattr(path[-1], "key", None)
+            return weight_sharding(name, leaf.shape, self.mesh) if name else replicated(self.mesh)
 
         return jax.tree.map_with_path(of, tree)
 

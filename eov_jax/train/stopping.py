@@ -1,32 +1,46 @@
-"""Turning SIGTERM and Ctrl-C into a request to stop after the step in hand."""
+"""SIGTERM and Ctrl-C: a request to stop after the step in hand, or at once where nothing is unsaved."""
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from eov_jax.errors import EovError
 
-
-class Stopped(EovError):
-    """The run was asked to stop, and has saved its progress."""
+class Stopped(BaseException):
+    """The run was asked to stop, and has saved its progress. Like `KeyboardInterrupt`, it is no error to catch."""
 
 
 @contextmanager
 def stop_requests() -> Iterator[threading.Event]:
+    """A second Ctrl-C does not wait."""
     requested = threading.Event()
-    if threading.current_thread() is not threading.main_thread():
-        yield requested
-        return
 
     def request(number: int, _: object) -> None:
         if requested.is_set() and number == signal.SIGINT:
             raise KeyboardInterrupt
         requested.set()
 
-    earlier = {number: signal.signal(number, request) for number in (signal.SIGTERM, signal.SIGINT)}
-    try:
+    with _handling(request):
         yield requested
+
+
+@contextmanager
+def stopping_at_once() -> Iterator[None]:
+    def stop(*_: object) -> None:
+        raise Stopped("asked to stop. Nothing is lost; the same command resumes.")
+
+    with _handling(stop):
+        yield
+
+
+@contextmanager
+def _handling(handler: Callable[[int, object], None]) -> Iterator[None]:
+    is_main = threading.current_thread() is threading.main_thread()  # no other thread may set a handler
+    earlier = {
+        number: signal.signal(number, handler) for number in (signal.SIGTERM, signal.SIGINT) if is_main
+    }
+    try:
+        yield
     finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
+        for number, previous in earlier.items():
+            signal.signal(number, previous)

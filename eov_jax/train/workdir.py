@@ -4,17 +4,21 @@ import fcntl
 import json
 import logging
 import os
+import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import jax
+import numpy as np
 from etils import epath
+from jax.experimental.multihost_utils import broadcast_one_to_all
 
 from eov_jax.config import TrainConfig
 from eov_jax.data.files import is_remote, staged
 from eov_jax.data.sources import Source
 from eov_jax.errors import EovError, check_version
-from eov_jax.sharding.hosts import barrier, is_leader
+from eov_jax.sharding.hosts import any_host, barrier, is_leader
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +27,7 @@ _OUTPUTS = ("model", "stage1", "checkpoints", "metrics.jsonl", "eval")
 # These change how a run is carried out or watched, not what it learns.
 _FREE_KEYS: dict[str, Any] = {
     **dict.fromkeys(("mesh", "precision", "scan_layers", "remat", "validation", "accept_changes"), True),
+    "profile_steps": True,
     **dict.fromkeys(
         ("log_every", "eval_every", "eval_batches", "checkpoint_every", "keep_checkpoints"), True
     ),
@@ -45,6 +50,7 @@ class Workdir:
     def held(self) -> Iterator[None]:
         """Keeps a second run out of a local folder. The lock ends with the process, however that ends."""
         self.path.mkdir(parents=True, exist_ok=True)
+        self._check_shared()
         if is_remote(self.path) or not is_leader():
             yield
             return
@@ -84,6 +90,20 @@ class Workdir:
         if is_leader():
             with staged(self._manifest) as draft:
                 draft.write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+
+    def _check_shared(self) -> None:
+        """Hosts that wrote to their own disks would each keep a part of every checkpoint."""
+        if jax.process_count() == 1:
+            return
+        mark = self.path / f".host-{broadcast_one_to_all(np.int32(secrets.randbits(31)))}"
+        if is_leader():
+            mark.write_text("")
+        barrier("the work folder")
+        unshared = any_host(not mark.exists(), "the work folder")
+        if is_leader():
+            mark.unlink()
+        if unshared:
+            raise EovError(f"the hosts do not share {self.path}: use a bucket or a network disk as --workdir")
 
     def _outputs(self) -> list[str]:
         paths = (self.path / name for name in _OUTPUTS)

@@ -104,7 +104,7 @@ def open_model(name: epath.PathLike) -> StoredModel:
 
 
 def save_model(path: epath.PathLike, config: ModelConfig, tokenizer: Tokenizer, params: Params) -> None:
-    """Every host calls this. It replaces a model folder, whole or interrupted, and refuses any other folder."""
+    """Every host calls this. It replaces a model folder, whole or interrupted, and refuses any other."""
     specs = {name: jax.ShapeDtypeStruct(value.shape, value.dtype) for name, value in params.items()}
     check_shapes("the model to save", specs, weight_shapes(config))
 

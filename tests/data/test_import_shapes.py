@@ -50,7 +50,7 @@ def test_the_help_names_every_format():
 
 def test_coco_boxes_runs_and_negatives(root):
     runs = {"size": [100, 200], "counts": [3 * 100 + 10, 5, 20000 - 315]}  # column 3, rows 10 to 14
-    labels = coco({"bbox": [10, 20, 40, 20]}, {"segmentation": runs, "iscrowd": 1})
+    labels = coco({"bbox": [10, 20, 40, 20], "image_id": 7.0}, {"segmentation": runs, "iscrowd": 1})
     a, b = imported(root, "coco", write(root / "annotations/train.json", labels), "--sensor", "sar")
     assert (a.dataset, a.media[0].size, a.media[0].sensor) == ("harbours", (200, 100), "sar")
     assert a.objects[0].box == (10, 20, 50, 40)
@@ -133,6 +133,7 @@ SAVED = {
     "bom": lambda text: "\ufeff" + text,
     "crlf": lambda text: text.replace("\n", "\r\n"),
     "blank lines": lambda text: "\n" + text.replace("\n", "\n \n"),
+    "title": lambda text: text if "<" in text else "class x1 y1 w h\n" + text,
     "tabs": lambda text: text.replace(" ", "\t"),
     "commas": lambda text: text if "<" in text else text.replace(" ", ","),
     "commas and spaces": lambda text: text if "<" in text else text.replace(" ", ", "),

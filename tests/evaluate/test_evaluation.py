@@ -12,44 +12,14 @@ from eov_jax.data.importers.job import Job
 from eov_jax.data.importers.run import import_records
 from eov_jax.data.simulator import write_simulated
 from eov_jax.data.sources import open_source
-from eov_jax.data.tasks.derive import evaluation_conversations
 from eov_jax.data.tasks.names import TASKS
 from eov_jax.errors import EovError
-from eov_jax.evaluate.protocols import find_protocol
-from eov_jax.evaluate.run import Scoring, evaluate, import_benchmark, rescore
+from eov_jax.evaluate.run import Scoring, evaluate, rescore
 from eov_jax.evaluate.scores import SCORERS, format_scores, metrics_of
 from eov_jax.infer.answers import Answer
-from eov_jax.prompt.prompter import Prompter
-from eov_jax.sensors.scene import open_scene
 from eov_jax.weights.folder import save_model
 from tests.models import random_params, toy_config, toy_tokenizer
-
-
-class Parrot:
-    """Answers with the truth, turned into tokens and back, as a perfect model would."""
-
-    fingerprint = "parrot"
-
-    def __init__(self, paths, tasks=None, **changes):
-        self.config = toy_config(**changes)
-        self.prompter = Prompter(self.config, toy_tokenizer())
-        self.truths = {}
-        for source in map(open_source, paths):
-            for index, record in enumerate(source):
-                asked = evaluation_conversations(record, open_scene(record.media), tasks)
-                self.truths[source.describe(index)] = asked
-
-    def answer(self, inquiries, max_tokens):
-        # Reading ahead is what a batching model does.
-        for inquiry in list(inquiries):
-            truths = iter(self.truths[inquiry.name])
-            yield [self._repeat(turns, truths, inquiry.size) for turns in inquiry.conversations]
-
-    def _repeat(self, turns, truths, size):
-        words = [part for part in turns[-1].parts if isinstance(part, str)]
-        truth = next(one for one in truths if set(words) <= set(one.messages[-2].parts))
-        encoded = self.prompter.encode(truth.messages, size)
-        return Answer(*self.prompter.decode(encoded.ids[encoded.supervised][:-1], size))
+from tests.parrot import Parrot
 
 
 @pytest.fixture(scope="module")
@@ -204,15 +174,6 @@ def test_text_stays_text_in_the_report(tmp_path):
     page = (tmp_path / "report.html").read_text()
     assert "<script" not in page
     assert "&lt;script&gt;alert(1)" in page
-
-
-def test_a_protocol_imports_the_published_files_and_prints_the_papers_figure(sample_data, tmp_path):
-    protocol = find_protocol("RSVQA-LR")
-    paths = import_benchmark([str(sample_data / "rsvqa_lr/LR_split_val_questions.json")], protocol, tmp_path)
-    assert import_benchmark(paths, protocol, tmp_path) == paths
-    scores = evaluate(Parrot(paths), paths, tmp_path, limit=1, scoring=Scoring(protocol))
-    assert scores["rsvqa-lr/vqa"]["count"] == 100
-    assert re.search(r"rsvqa_accuracy +1.000 +paper 0.9291, second-hand", format_scores(scores))
 
 
 @pytest.mark.parametrize(

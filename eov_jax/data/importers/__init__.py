@@ -20,3 +20,4 @@ FORMATS = {
     "llava": "chats:read_chats",
     "messages": "chats:read_chats",
 }
+ONE_FILE_A_SPLIT = ("coco", "geojson", "vrsbench", "sarlang", "earthmind", "llava", "messages")

@@ -66,8 +66,8 @@ def read_vrsbench(job: Job) -> Iterator[Record]:
             if str(truth).startswith("{<"):
                 group = "unique" if row.get("unique", row.get("is_unique")) else "non-unique"
                 return _question(where, row["image_id"], f"[refer] <p>{question}</p>", truth, "ground", group)
-            task, group = ("caption", None) if kind == "caption" else (None, kind)
-            return _question(where, row["image_id"], question, truth, task, group)
+            task = "caption" if kind == "caption" else None
+            return _question(where, row["image_id"], question, truth, task, None if task else kind)
 
     return chat_records(job, (chat(where, row) for where, row in read_json_rows(job.path)))
 

@@ -38,7 +38,8 @@ def parse_chat(job: Job, where: str, row: dict[str, Any]) -> Chat:
     with expecting(_ROW, where):
         given = [row[key] for key in ("image", "images", "video", "videos") if row.get(key)]
         files = [file for value in given for file in _listed(value)]
-        turns, markers, stands_for_all = [], 0, False
+        turns: list[tuple[str, str]] = []
+        markers, stands_for_all = 0, False
         for turn in row.get("messages") or row["conversations"]:
             role, content = (
                 (turn["role"], turn["content"]) if "role" in turn else (turn["from"], turn["value"])
@@ -63,7 +64,8 @@ def parse_chat(job: Job, where: str, row: dict[str, Any]) -> Chat:
 
 def plain_turn(role: str, text: str) -> tuple[str, str]:
     """The role by its usual name, and the text without its picture markers."""
-    return _ROLES.get(role.lower(), role.lower()), _MARKER.sub(" ", text).strip()
+    role = role.strip().lower()
+    return _ROLES.get(role, role), _MARKER.sub(" ", text).strip()
 
 
 def chat_records(job: Job, chats: Iterable[Chat]) -> Iterator[Record]:
@@ -75,9 +77,9 @@ def chat_records(job: Job, chats: Iterable[Chat]) -> Iterator[Record]:
     images = job.find_images(names) if names else None
     for (files, dates), members in scenes.items():
         found = [
-            images and job.image(images, name, chat.where, date=date)
+            job.image(images, name, members[0].where, date=date)
             for name, date in zip(files, dates or [None] * len(files), strict=True)
-            for chat in members[:1]
+            if images
         ]
         if all(found):
             yield from scene_records(job, tuple(filter(None, found)), members)

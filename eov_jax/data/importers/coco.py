@@ -18,13 +18,13 @@ def read_coco(job: Job) -> Iterator[Record]:
         raise EovError(f"{job.path} is a folder; give one COCO file, such as annotations/train.json")
     content = read_json(job.path)
     with expecting(_FILE, job.path):
-        names = {str(entry["id"]): entry["name"].strip() for entry in content.get("categories", ())}
-        entries = {str(entry["id"]): entry for entry in content["images"]}
+        names = {_id(entry["id"]): entry["name"].strip() for entry in content.get("categories", ())}
+        entries = {_id(entry["id"]): entry for entry in content["images"]}
         if len(entries) < len(content["images"]):
             raise ValueError("two images have one id")
         annotations, by_image = content["annotations"], defaultdict(list)
         for number, annotation in enumerate(annotations):
-            by_image[str(annotation["image_id"])].append(number)
+            by_image[_id(annotation["image_id"])].append(number)
         images = job.find_images([entry["file_name"] for entry in entries.values()])
     if not annotations:
         raise EovError(f"nothing was imported: {job.path} has no annotations")
@@ -56,8 +56,13 @@ def read_coco(job: Job) -> Iterator[Record]:
     job.note_unlabelled(images)
 
 
+def _id(value: object) -> str:
+    """7, 7.0 and "7" are one id, as table exports mix them."""
+    return str(value).removesuffix(".0")
+
+
 def _object(annotation: dict[str, Any], names: dict[str, str], job: Job, place: str) -> Object:
-    if not names.get(category := str(annotation["category_id"])):
+    if not names.get(category := _id(annotation["category_id"])):
         raise ValueError(f'category {category} has no name in "categories"')
     fields: dict[str, Any] = {"label": names[category], "crowd": annotation.get("iscrowd") or False}
     outline = annotation.get("segmentation")

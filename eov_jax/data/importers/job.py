@@ -80,10 +80,11 @@ class Job:
         folder = self.path
         while True:
             inner = {child.name.lower(): child for child in sorted(folder.glob("*/"))}
+            splits = [name for name in inner if is_split(name)]
             wanted = [name for name in ((self.split or "").lower(), *usual_names) if name in inner]
             if wanted:
                 folder = inner[wanted[0]]
-            elif splits := [name for name in inner if is_split(name)]:
+            elif len(splits) > 1 or 0 < len(splits) == len(inner):  # one class may be called "train"
                 raise EovError(f"{folder} holds the splits {', '.join(splits)}; choose one with --split")
             else:
                 return folder

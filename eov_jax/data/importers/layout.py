@@ -42,14 +42,14 @@ def splits_in(text: object) -> set[str]:
     return {name.lower() for name in _SPLIT.findall(str(text))}
 
 
-def walk(folder: str | Path, suffixes: Collection[str] = MEDIA_SUFFIXES) -> Iterator[str]:
-    """The files with these suffixes, in any letter case, in a fixed order and without hidden ones."""
+def walk(folder: str | Path, suffixes: Collection[str] | None = MEDIA_SUFFIXES) -> Iterator[str]:
+    """The files with these suffixes in any letter case, or all files; in order, and none hidden."""
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
         if entry.name.startswith((".", "__MACOSX")):
             continue
         if entry.is_dir():
             yield from walk(entry.path, suffixes)
-        elif os.path.splitext(entry.name)[1].lower() in suffixes:
+        elif suffixes is None or os.path.splitext(entry.name)[1].lower() in suffixes:
             yield entry.path
 
 

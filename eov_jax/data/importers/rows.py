@@ -104,14 +104,17 @@ def _yolo_object(fields: list[str], names: dict[int, str], size: Size, rotated: 
     return Object(label=label, rotated_box=points) if rotated else Object(label=label, polygons=(points,))
 
 
-def _rows(file: str) -> Iterator[tuple[str, list[str]]]:
-    """The fields of each row. Comments and headers such as "gsd:0.3" are not rows."""
+def _rows(file: str) -> list[tuple[str, list[str]]]:
+    """The fields of each row. Comments, "gsd:0.3" and a title above the rows are not rows."""
+    rows = []
     for number, line in enumerate(read_text(file).split("\n"), 1):
-        if "," in line and re.search(r"\d,\d", line) and re.search(r"\d[\s;]+-?\d", line):
-            raise EovError(f"{file}:{number}: commas between digits are ambiguous here; write 0,5 as 0.5")
         fields = re.findall(r'[^\s,;"]+', line)
         if fields and not re.match(r"\s*(#|[A-Za-z][\w ]*:)", line):
-            yield f"{file}:{number}", fields
+            if re.search(r"\d,\d", line) and re.search(r"\d[\s;]+-?\d", line):
+                raise EovError(f"{file}:{number}: commas between digits are ambiguous here; write 0,5 as 0.5")
+            rows.append((f"{file}:{number}", fields))
+    has_title = len(rows) > 1 and all(field[0].isalpha() for field in rows[0][1])
+    return rows[has_title:]
 
 
 def _name(file: str, folder: str | Path) -> str:
@@ -152,6 +155,6 @@ def _yolo_names(path: Path, folder: Path) -> dict[int, str]:
         with expecting(_YAML, file):
             if names := _read_yaml(file).get("names"):
                 pairs = names.items() if isinstance(names, dict) else enumerate(names)
-                return {int(number): str(name) for number, name in pairs}
+                return {int(number): str(name).strip() for number, name in pairs if name is not None}
     lists = (place / name for place in (folder, folder.parent, root) for name in _NAME_FILES)
     return next((parse_classes(file) for file in lists if file.is_file()), {})

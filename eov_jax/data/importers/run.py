@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 
 from etils import epath
 
-from eov_jax.data.importers import FORMATS
+from eov_jax.data.importers import FORMATS, ONE_FILE_A_SPLIT
 from eov_jax.data.importers.geometry import fit
 from eov_jax.data.importers.job import Job
 from eov_jax.data.importers.layout import set_root
@@ -29,6 +29,8 @@ def import_records(
         raise EovError(f"unknown format {format_name!r}; choose from {', '.join(FORMATS)}")
     if not job.path.exists():
         raise EovError(f"{job.path} does not exist")
+    if job.split and format_name in ONE_FILE_A_SPLIT:
+        raise EovError(f"{format_name} has no --split: give the split's own file")
     target = epath.Path(out)
     if target.exists() and isinstance(next(iter_records(target), (None, None))[1], EovError):
         raise EovError(f"{out} exists and does not hold records, so it is not replaced")

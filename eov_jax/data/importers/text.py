@@ -24,7 +24,8 @@ def expecting(form: str, where: object) -> Iterator[None]:
     except KeyError as error:
         raise EovError(f"{where}: {error} is missing; expected {form}") from None
     except (ValueError, TypeError, AttributeError, IndexError, OverflowError, RecursionError) as error:
-        raise EovError(f"{where}: {error}; expected {form}") from None
+        cause = "a value is null or empty" if "NoneType" in str(error) else error
+        raise EovError(f"{where}: {cause}; expected {form}") from None
 
 
 def read_text(file: str | Path) -> str:
@@ -63,8 +64,8 @@ def parse_classes(given: str | Path) -> dict[int, str]:
     """Class names from "plane,ship", from "0=land,255=sea", or from a file with one such entry a line."""
     text = str(given)
     entries = read_lines(text) if len(text) < 255 and Path(text).is_file() else text.split(",")
-    if len(entries) == 1 and entries[0].endswith((".txt", ".names")):
-        raise EovError(f"{text} does not exist")
+    if not entries or (entries == [text] and text.endswith((".txt", ".names"))):
+        raise EovError(f"the list of classes {text} is empty or does not exist")
     with expecting('names such as "plane,ship" or "0=land,255=sea"', "--classes"):
         if "=" in "".join(entries):
             return {int(value): name.strip() for value, name in (entry.split("=", 1) for entry in entries)}

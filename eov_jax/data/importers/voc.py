@@ -54,7 +54,7 @@ def read_rsvg(job: Job) -> Iterator[Record]:
     files = list(walk(folder, {".xml"}))
     images = job.find_images([Path(file).stem for file in files], folder)
     listing = job.split_list() if job.split else None
-    wanted, count = listing and _indices(listing), 0
+    wanted, count = _indices(listing) if listing else None, 0
     for file in files:
         root, elements = _parse(file)
         chosen = [entry for index, entry in enumerate(elements, count) if wanted is None or index in wanted]
@@ -80,7 +80,7 @@ def _indices(file: Path) -> set[int]:
 def _parse(file: str) -> tuple[Element, list[tuple[str, Element]]]:
     """The document, and its objects with their lines."""
     parser: Any = ElementTree.XMLPullParser(["start"])
-    elements = []
+    elements: list[tuple[str, Element]] = []
     try:
         for number, line in enumerate(read_text(file).split("\n"), 1):
             if elements or line.strip():  # XML allows no blank line before its declaration
