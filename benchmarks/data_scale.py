@@ -1,6 +1,6 @@
 """CPU time and peak memory of import, check and pack as the number of records grows.
 
-    python benchmarks/data_scale.py [--records 100000 1000000] [--folder DIR]
+    python -m benchmarks.data_scale [--records 100000 1000000] [--folder DIR]
 
 The set is made up: a COCO file over distinct 32 x 32 PNG files of noise, with a box in each.
 A million records need about 9 GB of disk, which is freed at the end.
@@ -8,8 +8,6 @@ A million records need about 9 GB of disk, which is freed at the end.
 
 import argparse
 import json
-import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -17,7 +15,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-EOV = [sys.executable, "-c", "from eov_jax.cli.main import main; main()", "data"]
+from benchmarks.processes import EOV, measure
+
 OPEN = (
     "import sys; from eov_jax.data.sources import open_source as o; s = o(sys.argv[1]); s[s.indices(2)[-1]]"
 )
@@ -42,24 +41,24 @@ def make_set(folder: Path, count: int) -> None:
         file.write("]}")
 
 
-def measure(command: list[str], folder: Path) -> tuple[float, float]:
-    """Seconds of CPU, and peak resident megabytes."""
-    process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"{command} failed")
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--records", type=int, nargs="+", default=[100_000, 1_000_000])
     parser.add_argument("--folder", help="where to make the files; by default the temporary folder")
     arguments = parser.parse_args()
     steps = {
-        "import": [*EOV, "import", "coco", "labels.json", "--images=images", "--sensor=sar", "--out=a.jsonl"],
-        "check": [*EOV, "check", "a.jsonl"],
-        "pack": [*EOV, "pack", "a.jsonl", "--out=packed"],
+        "import": [
+            *EOV,
+            "data",
+            "import",
+            "coco",
+            "labels.json",
+            "--images=images",
+            "--sensor=sar",
+            "--out=a.jsonl",
+        ],
+        "check": [*EOV, "data", "check", "a.jsonl"],
+        "pack": [*EOV, "data", "pack", "a.jsonl", "--out=packed"],
         "open JSON": [sys.executable, "-c", OPEN, "a.jsonl"],
         "open shards": [sys.executable, "-c", OPEN, "packed"],
     }
@@ -69,7 +68,8 @@ def main() -> None:
             folder = Path(name)
             make_set(folder, count)
             for step, command in steps.items():
-                seconds, peak = measure(command, folder)
+                usage = measure(*command, folder=folder)
+                seconds, peak = usage.cpu_seconds, 1000 * usage.peak_gb
                 print(
                     f"{count:>10,} {step:<12} {seconds:>8.1f} {seconds / count * 1e6:>8.0f} {peak:>8.0f}",
                     flush=True,

@@ -1,6 +1,6 @@
 """CPU time of simulating a scene and of deriving one view's questions.
 
-python benchmarks/derive.py [RECORDS.jsonl]...
+python -m benchmarks.derive [RECORDS.jsonl]...
 """
 
 import sys

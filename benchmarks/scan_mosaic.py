@@ -1,6 +1,6 @@
 """F1 of one scan over a mosaic of labelled images, beside that of the same images scanned one by one.
 
-    python benchmarks/scan_mosaic.py MODEL RECORDS [--question "Detect all ships."]
+    python -m benchmarks.scan_mosaic MODEL RECORDS [--question "Detect all ships."]
 
 The images are laid edge to edge in a UTM GeoTIFF. The mosaic's objects are read back from the GeoJSON, and
 matched in longitude and latitude with the labels, which GDAL alone has placed.

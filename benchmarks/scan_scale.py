@@ -1,6 +1,6 @@
 """Time and peak memory of a scan as the scene grows, and the share of the time that goes to reading.
 
-    python benchmarks/scan_scale.py MODEL [--sides 10980 34722] [--window 448] [--folder DIR]
+    python -m benchmarks.scan_scale MODEL [--sides 10980 34722] [--window 448] [--folder DIR]
 
 The scenes are simulated: 16-bit SAR speckle with bright ships, as tiled GeoTIFFs. The larger takes 2.4 GB of
 disk, which is freed at the end. `--window` scans at that one side in place of the model's, which leaves the

@@ -1,6 +1,6 @@
 """A soak test of `eov serve`: one client, then many, with bad requests and disconnects among them.
 
-    python benchmarks/serving.py runs/quickstart --seconds 300
+    python -m benchmarks.serving runs/quickstart --seconds 300
 
 Every answer must equal the one that the Python interface gives. The simulated scenes come round in turn,
 and by default there are more of them than a small model's cache holds, so each request encodes its picture.
@@ -26,6 +26,7 @@ import psutil
 from PIL import Image
 
 import eov_jax
+from benchmarks.processes import EOV
 from eov_jax.data.simulator import simulate
 from eov_jax.data.tasks.derive import evaluation_conversations
 from eov_jax.infer.answers import Inquiry
@@ -142,7 +143,7 @@ def main() -> None:
     options = parser.parse_args()
 
     cases = make_cases(options.model, options.scenes)
-    command = [sys.executable, "-c", "from eov_jax.cli.main import main; main()", "serve", options.model]
+    command = [*EOV, "serve", options.model]
     with psutil.Popen(
         [*command, "--port", "0", "--precision", "float32"], stdout=subprocess.PIPE, text=True
     ) as server:

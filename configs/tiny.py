@@ -26,9 +26,11 @@ def get_config() -> ConfigDict:
         }
     )
     config.batch = ConfigDict({"rows": 8, "row_tokens": 384, "loss_chunk": 64})
-    config.stage1 = ConfigDict({"steps": 1000})
-    config.stage2 = ConfigDict({"steps": 5000})
-    config.optimizer = ConfigDict({"kernels": "muon", "learning_rate": 6e-3, "weight_decay": 0.05, "beta2": 0.98})
+    config.stage1 = ConfigDict({"steps": 500})
+    config.stage2 = ConfigDict({"steps": 3000})
+    config.optimizer = ConfigDict(
+        {"kernels": "muon", "learning_rate": 6e-3, "weight_decay": 0.05, "beta2": 0.98}
+    )
     config.log_every = 50
     config.eval_every = 1000
     config.checkpoint_every = 1000

@@ -98,10 +98,10 @@ def _run_of(name: str, assignments: list[str], data: list[str]) -> "Run":
     from eov_jax.prompt.prompter import Prompter
     from eov_jax.train.recipe import load_config
     from eov_jax.train.start import starting_model
-    from eov_jax.weights.folder import open_model
+    from eov_jax.weights.folder import open_description
 
     config = load_config(name, assignments)
-    stored = open_model(config.init_from) if config.init_from else None
+    stored = open_description(config.init_from) if config.init_from else None
     model, tokenizer = starting_model(config, stored, lambda: sample_texts(data, config.questions))
     return Run(Prompter(model, tokenizer), model.sensors, config.questions, config.batch.row_tokens)
 

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from eov_jax.cli import ask, convert, data, derive, evaluate, predict, preview, scan, serve, train
+from eov_jax.cli import ask, convert, data, derive, evaluate, plan, predict, preview, scan, serve, train
 from eov_jax.errors import EovError
 
 app = typer.Typer(
@@ -16,6 +16,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(train.train)
+app.command()(plan.plan)
 app.command()(ask.ask)
 app.command()(scan.scan)
 app.command()(preview.preview)

@@ -43,7 +43,7 @@ class Loader:
     rows: int  # in the global batch
 
     def batches(self, lanes: Sequence[int], cursors: Cursors) -> Generator[tuple[Batch, Cursors], None, None]:
-        """The rows of these lanes, read ahead, each batch with the cursors that follow it. `cursors` has all lanes."""
+        """Batches of these lanes, read ahead, with the cursors that follow each. `cursors` has all lanes."""
         ahead = grain.experimental.ThreadPrefetchIterDataset(
             _Batches(self, lanes, cursors), prefetch_buffer_size=2
         )

@@ -74,7 +74,7 @@ def segments_of(visit: Visit, prompter: Prompter, row_tokens: int) -> list[Segme
 
 
 def choose_row(waiting: Sequence[Segment], shape: RowShape) -> list[int]:
-    """The oldest segment, so that none waits for ever, then again and again the one that best suits what is left."""
+    """The oldest segment, so that none waits for ever, then each that best suits the room left."""
     chosen: list[int] = []
     used: list[int] = []
     room, candidates = shape.tokens, list(range(len(waiting)))

@@ -1,6 +1,7 @@
 """Packed segments as the arrays that a training step takes."""
 
 from collections.abc import Sequence
+from math import comb
 from typing import Any, NamedTuple, get_args
 
 import jax
@@ -44,13 +45,13 @@ def build_row(segments: Sequence[Segment], shape: RowShape, prompter: Prompter) 
     pictures: list[Patches] = []
     offsets: list[int] = []
     used: list[int] = []
-    start = token_pairs = 0
+    start = 0
     for number, segment in enumerate(segments, start=1):
         placed = place(segment.patches, used, shape.strip_length)
         pictures += _patches_of(segment, prompter)
         offsets += placed
         row.tokens.segments[start : start + segment.tokens] = number
-        token_pairs += _write_text(row, start, segment)
+        _write_text(row, start, segment)
         visual = start + np.flatnonzero(segment.branches[0].encoded.visual)
         firsts = [
             np.arange(at, at + count, encoder.merge**2)
@@ -58,17 +59,23 @@ def build_row(segments: Sequence[Segment], shape: RowShape, prompter: Prompter) 
         ]
         row.tokens.visual_index[visual] = np.concatenate([[], *firsts]) // encoder.merge**2
         start += segment.tokens
-    sizes = np.array([len(picture.pixels) for picture in pictures])
-    answers = sum(len(segment.branches) for segment in segments)
-    row.counts[:] = (
-        answers,
-        start,
-        np.count_nonzero(row.targets >= 0),
-        sizes.sum(),
-        token_pairs,
-        sizes @ sizes,
-    )
+    row.counts[:] = count_work(segments)
     return row._replace(strips=fill_strips(pictures, offsets, shape.strips, shape.strip_length, encoder))
+
+
+def count_work(segments: Sequence[Segment]) -> tuple[int, ...]:
+    """In the order of `COUNTS`. A pair is a query and a key that it sees."""
+    answers = [branch.encoded for segment in segments for branch in segment.branches]
+    patches = [count for segment in segments for count in segment.patches]
+    repeats = [branch.encoded.prefix for segment in segments for branch in segment.branches[1:]]
+    return (
+        len(answers),
+        sum(segment.tokens for segment in segments),
+        sum(int(answer.supervised.sum()) for answer in answers),
+        sum(patches),
+        sum(comb(len(answer.ids) + 1, 2) for answer in answers) - sum(comb(n + 1, 2) for n in repeats),
+        sum(count**2 for count in patches),
+    )
 
 
 def stack_rows(rows: Sequence[Batch]) -> Batch:
@@ -85,11 +92,11 @@ def _patches_of(segment: Segment, prompter: Prompter) -> list[Patches]:
     return [prompter.patches(picture, panels) for picture in segment.pictures]
 
 
-def _write_text(row: Batch, start: int, segment: Segment) -> int:
-    """Each branch keeps the positions that it would have alone. Returns the query-key pairs that are visible."""
+def _write_text(row: Batch, start: int, segment: Segment) -> None:
+    """Each branch keeps the positions that it would have alone."""
     prefix = segment.branches[0].encoded.prefix
     modality = MODALITIES.index(segment.scene.modality)
-    pairs = skip = 0
+    skip = 0
     for number, (task, encoded) in enumerate(segment.branches, start=1):
         length = len(encoded.ids)
         stop = start + length - skip
@@ -98,6 +105,4 @@ def _write_text(row: Batch, start: int, segment: Segment) -> int:
         row.tokens.branches[stop - (length - prefix) : stop] = number
         row.targets[start : stop - 1] = np.where(encoded.supervised, encoded.ids, -1)[skip + 1 :]
         row.groups[start:stop] = TASKS.index(task) * len(MODALITIES) + modality
-        pairs += (length * (length + 1) - skip * (skip + 1)) // 2
         start, skip = stop, prefix
-    return pairs

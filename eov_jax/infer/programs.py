@@ -85,7 +85,7 @@ class Programs:
     def _prefill(self, params: Params, pools: list[Pool], visual: VisualTokens, chunks: Chunks) -> list[Pool]:
         network = assemble(self._config, params)
         ids, visual_index = (x.reshape(self._capacity.lanes, -1) for x in (chunks.ids, chunks.visual_index))
-        embedded = network.embed(ids, visual, visual_index)
+        embedded = network.embed(ids, visual, visual_index, self._compute)
         x, deepstack = jax.tree.map(lambda states: states.reshape(*chunks.ids.shape, -1), embedded)
         attend = partial(
             cached_attention, table=chunks.table, indices=chunks.indices, block=self._capacity.block

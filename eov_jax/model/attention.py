@@ -12,6 +12,8 @@ from eov_jax.model.kernels import fused_attention, is_fused
 
 Queries = Float[Array, "rows queries heads width"]
 Keys = Float[Array, "rows keys kv_heads width"]
+Heads = Float[Array, "rows kv_heads _length width"]
+Scores = Float[Array, "rows #kv_heads queries keys"]
 
 
 class Visibility(NamedTuple):
@@ -44,7 +46,34 @@ def plain_attention(q: Queries, k: Keys, v: Keys, visible: Bool[Array, "rows que
     group = q.shape[2] // k.shape[2]
     q = rearrange(q * q.shape[-1] ** -0.5, "b q (h g) d -> b h (g q) d", g=group)
     k, v = (rearrange(x, "b k h d -> b h k d") for x in (k, v))
-    scores = jnp.einsum("bhqd,bhkd->bhqk", q, k, preferred_element_type=jnp.float32)
-    scores = jnp.where(jnp.tile(visible, (1, group, 1))[:, None], scores, -1e30)
-    mixed = jax.nn.softmax(scores).astype(v.dtype) @ v
-    return rearrange(mixed, "b h (g q) d -> b q (h g) d", g=group)
+    hidden = jnp.where(jnp.tile(visible, (1, group, 1))[:, None], 0, -1e30)
+    return rearrange(_mix(q, k, v, hidden), "b h (g q) d -> b q (h g) d", g=group)
+
+
+def _mix_forward(q: Heads, k: Heads, v: Heads, hidden: Scores) -> tuple[Heads, tuple[Array, ...]]:
+    """`softmax(q k^T + hidden) v`. The small result is normalised, and not the large weights."""
+    scores = jnp.einsum("bhqd,bhkd->bhqk", q, k, preferred_element_type=jnp.float32) + hidden
+    weights = jnp.exp(scores - scores.max(-1, keepdims=True))
+    total, weights = weights.sum(-1, keepdims=True), weights.astype(v.dtype)
+    mixed = (jnp.matmul(weights, v, preferred_element_type=jnp.float32) / total).astype(v.dtype)
+    return mixed, (q, k, v, weights, total, mixed)
+
+
+def _mix_backward(saved: tuple[Array, ...], cotangent: Heads) -> tuple[Heads, Heads, Heads, None]:
+    """As in flash attention, the softmax's own term comes from the result: one pass over the weights."""
+    q, k, v, weights, total, mixed = saved
+    cotangent = (cotangent / total).astype(v.dtype)
+    own = (cotangent.astype(jnp.float32) * mixed).sum(-1, keepdims=True)
+    through = jnp.einsum("bhqd,bhkd->bhqk", cotangent, v, preferred_element_type=jnp.float32)
+    scores = (weights * (through - own)).astype(v.dtype)
+    return scores @ k, _sum_over_queries(scores, q), _sum_over_queries(weights, cotangent), None
+
+
+def _sum_over_queries(weights: Scores, x: Heads) -> Heads:
+    """`weights^T x`. The barriers keep XLA from transposing the weights, which is slow on the CPU."""
+    barrier = jax.lax.optimization_barrier
+    return barrier(barrier(x.mT) @ weights).mT
+
+
+_mix = jax.custom_vjp(lambda *operands: _mix_forward(*operands)[0])
+_mix.defvjp(_mix_forward, _mix_backward)

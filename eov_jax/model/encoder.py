@@ -81,7 +81,7 @@ class Encoder(nnx.Module):
         return normalised.astype(self.positions[...].dtype)
 
     def _learned_positions(self, places: Int[Array, "strips patches 4"]) -> Hidden:
-        """The table resampled bilinearly with its corners aligned, as a matmul, which has a cheap gradient."""
+        """The table resampled bilinearly with its corners aligned, as a matmul for a cheap gradient."""
         side, table = self.config.position_side, self.positions[...]
         source = places[..., :2] * (side - 1) / jnp.maximum(places[..., 2:] - 1, 1)
         nearness = jax.nn.relu(1 - jnp.abs(source[..., None] - jnp.arange(side)))

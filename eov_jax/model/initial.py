@@ -20,7 +20,7 @@ def generator(name: str, seed: int) -> np.random.Generator:
 def initial_weight(
     name: str, shape: tuple[int, ...], config: ModelConfig, seed: int
 ) -> Float[np.ndarray, "..."]:
-    """ACSA and new DeepStack mergers start closed, so that the model first computes what its backbone does."""
+    """ACSA and new DeepStack mergers start closed, so the model first computes what its backbone does."""
     closed = name == "acsa.norm.scale" or (name.startswith("deepstack.") and name.endswith(".down.kernel"))
     if closed or name.endswith(("bias", "query_biases", "scale_logits")):
         return np.zeros(shape, np.float32)
@@ -38,7 +38,7 @@ def initial_weight(
 def spatial_embeddings(
     vocabulary: Vocabulary, width: int, smooth: bool, rng: np.random.Generator
 ) -> Float[np.ndarray, "tokens width"]:
-    """Rows of unit variance. In a smooth start near bins are alike, so each example teaches its neighbours."""
+    """Rows of unit variance. In a smooth start near bins are alike, so an example teaches its neighbours."""
     rows = rng.standard_normal((len(vocabulary.ids), width), np.float32)
     if smooth:
         rows[:BINS] = _smooth(BINS, _COORDINATE_HARMONICS, width, rng)
@@ -60,6 +60,6 @@ def _smooth(
 
 
 def _smooth_positions(side: int, width: int, rng: np.random.Generator) -> Float[np.ndarray, "places width"]:
-    """About as strong as a patch's own signal, so that a new encoder can tell where a thing is from the start."""
+    """About as strong as a patch's signal, so that a new encoder can at once tell where a thing is."""
     rows, columns = (_smooth(side, side // 2 + 1, width, rng) for _ in range(2))
     return (_POSITION_STD * (rows[:, None] + columns) / 2**0.5).reshape(-1, width).astype(np.float32)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from eov_jax.config import ModelConfig
@@ -55,8 +56,8 @@ class Network(nnx.Module):
         def attend(q: Queries, k: Keys, v: Keys, _: None) -> tuple[Queries, None]:
             return attention(q, k, v, visibility, compute), None
 
-        x, deepstack = self.embed(tokens.ids, visual, tokens.visual_index)
-        return self.decoder(compute.by_rows(x), tokens.positions, attend, compute, deepstack)[0]
+        x, deepstack = self.embed(tokens.ids, visual, tokens.visual_index, compute)
+        return self.decoder(x, tokens.positions, attend, compute, deepstack)[0]
 
     def visual_tokens(
         self, features: Features, segments: Int[Array, "strips patches"], compute: Compute
@@ -76,10 +77,16 @@ class Network(nnx.Module):
         ]
 
     def embed(
-        self, ids: Int[Array, "rows length"], visual: VisualTokens, visual_index: Int[Array, "rows length"]
+        self,
+        ids: Int[Array, "rows length"],
+        visual: VisualTokens,
+        visual_index: Int[Array, "rows length"],
+        compute: Compute,
     ) -> tuple[Hidden, list[Hidden]]:
         """The decoder's input with the visual tokens in place, and what DeepStack adds at the same places."""
-        x = self.decoder.embedding[...][ids]
+        # Each device looks up its part of the width for its `data` group, so the table is never gathered.
+        x = self.decoder.embedding[...][compute.laid_out(ids, PartitionSpec("data"))]
+        x = compute.by_rows(compute.laid_out(x, PartitionSpec("data", None, "fsdp")))
         if not visual:
             return x, []
         is_visual = visual_index[..., None] >= 0

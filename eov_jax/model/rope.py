@@ -10,13 +10,13 @@ from eov_jax.config import DecoderConfig, EncoderConfig
 
 
 class Rotation(NamedTuple):
-    cos: Float[Array, "rows length 1 half"]
-    sin: Float[Array, "rows length 1 half"]
+    cos: Float[Array, "rows length 1 width"]
+    sin: Float[Array, "rows length 1 width"]
 
     def __call__(self, x: Float[Array, "rows length heads width"]) -> Float[Array, "rows length heads width"]:
-        first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-        halves = first * self.cos - second * self.sin, second * self.cos + first * self.sin
-        return jnp.concatenate(halves, axis=-1).astype(x.dtype)
+        # (first, second) -> (-second, first): exact as a product, and cheaper than slicing and joining.
+        quarter_turn = np.kron([[0, 1], [-1, 0]], np.eye(x.shape[-1] // 2)).astype(x.dtype)
+        return (x * self.cos + (x @ quarter_turn) * self.sin).astype(x.dtype)
 
 
 def patch_rotation(places: Int[Array, "rows length 4"], config: EncoderConfig) -> Rotation:
@@ -44,5 +44,5 @@ def _rotation(
     axes: Int[np.ndarray, " half"],
     rates: Float[np.ndarray, " half"],
 ) -> Rotation:
-    angles = positions[..., None, axes].astype(jnp.float32) * rates
+    angles = positions[..., None, np.tile(axes, 2)].astype(jnp.float32) * np.tile(rates, 2)
     return Rotation(jnp.cos(angles), jnp.sin(angles))

@@ -15,6 +15,7 @@ from eov_jax.errors import EovError
 from eov_jax.prompt.messages import Message, Panel, Part, Picture
 from eov_jax.prompt.patches import Patches, patchify
 from eov_jax.prompt.resize import fit_picture, resize
+from eov_jax.prompt.strips import strip_length
 from eov_jax.prompt.templates import TEMPLATES
 from eov_jax.slis.codec import Piece, encode_shapes, parse
 from eov_jax.slis.shapes import Shape, Size
@@ -51,9 +52,7 @@ class Prompter:
 
     @property
     def strip_length(self) -> int:
-        """The patches of the largest picture."""
-        encoder = self.config.encoder
-        return max(self.config.pixels.max_area // (encoder.patch * encoder.merge) ** 2, 1) * encoder.merge**2
+        return strip_length(self.config)
 
     def patch_count(self, picture: Picture) -> int:
         return picture.size[0] * picture.size[1] // self.config.encoder.patch**2
@@ -86,7 +85,7 @@ class Prompter:
         return patchify(frames, encoder.patch, encoder.merge)
 
     def encode(self, messages: Sequence[Message], size: Size | None = None) -> Encoded:
-        """A conversation whose shapes refer to an image of `size`, open for an answer unless it ends in one."""
+        """Shapes refer to an image of `size`. The result is open for an answer, unless it ends in one."""
         ids: list[int] = []
         answers: list[slice] = []
         spans: list[tuple[int, Picture]] = []

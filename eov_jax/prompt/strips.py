@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from eov_jax.config import EncoderConfig
+from eov_jax.config import EncoderConfig, ModelConfig
 from eov_jax.prompt.patches import Patches
 
 if TYPE_CHECKING:
@@ -19,6 +19,12 @@ class Strips(NamedTuple):
     pixels: "UInt8[Any, '*strips patches values']"
     places: "Int[Any, '*strips patches 4']"
     segments: "Int[Any, '*strips patches']"  # one number for each picture; 0 is padding
+
+
+def strip_length(config: ModelConfig) -> int:
+    """The patches of the largest picture."""
+    encoder = config.encoder
+    return max(config.pixels.max_area // (encoder.patch * encoder.merge) ** 2, 1) * encoder.merge**2
 
 
 def place(counts: Sequence[int], used: list[int], length: int) -> list[int]:

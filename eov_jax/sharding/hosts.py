@@ -85,7 +85,7 @@ def any_host(flag: bool, name: str = "the next step") -> bool:
 
 @contextmanager
 def waiting(name: str) -> Iterator[None]:
-    """Reports a long wait for other hosts. A collective cannot be interrupted, so at the limit the process ends."""
+    """Reports a long wait for other hosts. A collective cannot be interrupted, so the limit ends us."""
     over, limit = threading.Event(), time.monotonic() + _timeout
 
     def watch() -> None:

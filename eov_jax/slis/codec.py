@@ -30,7 +30,7 @@ def reading_order(shapes: Iterable[Shape]) -> list[Shape]:
 
 
 def encode_shapes(shapes: Iterable[Shape], vocabulary: Vocabulary, size: Size) -> list[Piece]:
-    """Shapes in the order given. One with an empty label, such as a region in a question, has no label span."""
+    """In the order given. A shape with an empty label, such as a region in a question, has no label span."""
     pieces: list[Piece] = []
     for label, group in groupby(shapes, key=lambda shape: shape.label):
         if label or pieces:

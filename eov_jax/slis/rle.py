@@ -41,7 +41,7 @@ def from_runs(runs: Sequence[Run], grid: int) -> "Bool[np.ndarray, 'grid grid'] 
 def _membership(
     pixels: int, span: tuple[float, float], cells: int, frame: tuple[float, float]
 ) -> "Float[np.ndarray, 'cells pixels']":
-    """A pixel and a cell belong together if either holds the other's centre, so a small mask is kept exactly."""
+    """A pixel and a cell belong together if either holds the other's centre, so small masks stay exact."""
     pixel_side, cell_side = (span[1] - span[0]) / pixels, (frame[1] - frame[0]) / cells
     pixel_centres = span[0] + (np.arange(pixels) + 0.5) * pixel_side
     cell_centres = frame[0] + (np.arange(cells) + 0.5) * cell_side

@@ -9,11 +9,13 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from eov_jax.config import SensorRecipe, Stage, TrainConfig
 from eov_jax.data.loader import Lane, Loader, first_cursors
-from eov_jax.data.packing import RowShape, fit_row_shape, segments_of
+from eov_jax.data.packing import RowShape, Segment, fit_row_shape, segments_of
 from eov_jax.data.records import Record
+from eov_jax.data.rows import count_work
 from eov_jax.data.simulator import SIMULATED, simulate
 from eov_jax.data.sources import Source, open_source, stages_of
 from eov_jax.data.stream import Share, Stream, Visit
@@ -125,8 +127,17 @@ class Corpus:
                 yield Share(source, indices, weight)
 
 
+def sample_counts(loader: Loader) -> Float[np.ndarray, " counts"]:
+    """The work in a mean row, in the order of `COUNTS`."""
+    return np.mean([count_work(row) for row in _sample_rows(loader)], 0)
+
+
 def _epoch_rows(loader: Loader) -> float:
-    """The rows that one visit to each record makes, estimated by packing the start of a lane."""
-    lane = Lane(loader, 0, first_cursors(1)[0])
-    visits = sum(segment.share for _ in range(_SAMPLE_ROWS) for segment in lane.next_segments())
+    """The rows that one visit to each record makes."""
+    visits = sum(segment.share for row in _sample_rows(loader) for segment in row)
     return loader.stream.epoch_length * _SAMPLE_ROWS / visits
+
+
+def _sample_rows(loader: Loader) -> Iterator[list[Segment]]:
+    lane = Lane(loader, 0, first_cursors(1)[0])
+    return (lane.next_segments() for _ in range(_SAMPLE_ROWS))

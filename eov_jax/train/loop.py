@@ -22,7 +22,8 @@ from eov_jax.sharding.hosts import any_host, is_leader
 from eov_jax.train.checkpoints import Checkpoints, Place
 from eov_jax.train.corpus import StagePlan
 from eov_jax.train.feed import all_cursors, device_batches
-from eov_jax.train.flops import peak_flops, step_flops
+from eov_jax.train.flops import step_flops
+from eov_jax.train.hardware import peak_flops
 from eov_jax.train.metrics import MetricsLog, mean_losses
 from eov_jax.train.step import State, Totals, Trainer
 from eov_jax.train.stopping import Stopped
@@ -140,7 +141,7 @@ class _Meter:
         if not (math.isfinite(self.loss) and math.isfinite(gradient_norm)):
             good = loop.checkpoints.latest_step
             raise EovError(
-                f"step {step} is not finite: its loss is {self.loss} and its gradient's norm {gradient_norm}. "
+                f"step {step} is not finite: its loss is {self.loss}, its gradient's norm {gradient_norm}. "
                 + (f"The checkpoint of step {good} is kept." if good else "Nothing was saved.")
                 + " Try a lower optimizer.learning_rate."
             )

@@ -1,12 +1,12 @@
 """AdamW, or Muon for a model from scratch, with a warm-up and a cosine decay in each PCMA stage."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from itertools import accumulate
 
 import jax
 import jax.numpy as jnp
 import optax
+from jaxtyping import Array, Float
 
 from eov_jax.config import OptimizerConfig
 from eov_jax.model.network import Params
@@ -54,7 +54,30 @@ def make_optimizer(
 
 
 def _muon(momentum: float) -> optax.GradientTransformation:
-    """Orthogonalised momentum, scaled to the size of Adam's updates so that both take one learning rate."""
-    like_adam = optax.stateless_with_tree_map(lambda update, _: update * 0.2 * max(update.shape) ** 0.5)
-    as_matrices = partial(jax.tree.map, lambda _: optax.contrib.MuonDimensionNumbers())
-    return optax.chain(optax.contrib.scale_by_muon(beta=momentum, weight_dimension_numbers=as_matrices), like_adam)
+    """Orthogonalised momentum, scaled to the size of Adam's updates so that both take one learning rate.
+
+    Optax's Muon loops over the matrices, which took a sixth of a small model's step.
+    """
+
+    def orthogonalise(updates: Params, _: Params | None) -> Params:
+        matrices = {name: update for name, update in updates.items() if isinstance(update, jax.Array)}
+        result = dict(updates)
+        for shape in sorted({matrix.shape for matrix in matrices.values()}):
+            names = [name for name, matrix in matrices.items() if matrix.shape == shape]
+            stack = _newton_schulz(jnp.stack([matrices[name] for name in names]))
+            result |= zip(names, 0.2 * max(shape) ** 0.5 * stack, strict=True)
+        return result
+
+    return optax.chain(optax.trace(momentum, nesterov=True), optax.stateless(orthogonalise))
+
+
+def _newton_schulz(x: Float[Array, "count rows columns"]) -> Float[Array, "count rows columns"]:
+    """Brings every singular value near 1, by Muon's quintic iteration."""
+    if x.shape[1] > x.shape[2]:
+        return _newton_schulz(x.mT).mT
+
+    def iterate(_: int, x: Array) -> Array:
+        gram = x @ x.mT
+        return 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
+
+    return jax.lax.fori_loop(0, 5, iterate, x / (jnp.linalg.norm(x, axis=(1, 2), keepdims=True) + 1e-8))

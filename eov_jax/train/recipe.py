@@ -25,6 +25,14 @@ def load_config(
         names = (stem, *(f"{stem}_{number}" for number in range(2, len(sources) + 2)))
         sources[next(free for free in names if free not in sources)] = {"path": path}
     values["validation"] = [*values.get("validation", ()), *validation]
+    return _validated(name, values, assignments)
+
+
+def with_changes(config: TrainConfig, assignments: Sequence[str]) -> TrainConfig:
+    return _validated("as changed", config.model_dump(), assignments)
+
+
+def _validated(name: str, values: dict[str, Any], assignments: Sequence[str]) -> TrainConfig:
     for assignment in assignments:
         _assign(values, assignment)
     try:

@@ -19,6 +19,7 @@ from eov_jax.errors import EovError
 from eov_jax.evaluate.run import evaluate, open_sources
 from eov_jax.evaluate.scores import Scores
 from eov_jax.infer.model import load
+from eov_jax.infer.programs import keep_compiled_programs
 from eov_jax.model.network import weight_shapes
 from eov_jax.prompt.prompter import Prompter
 from eov_jax.sharding.hosts import any_host, barrier, is_leader
@@ -42,6 +43,7 @@ _UNSEEN_SCENES = 50  # of each simulated sensor
 
 def train(config: TrainConfig, path: epath.PathLike) -> Scores | None:
     """Leaves the model in `path/model`. Returns its scores, if there is validation data."""
+    keep_compiled_programs()
     workdir = Workdir(path)
     with workdir.held(), stopping_at_once():
         validation = open_sources(config.validation)

@@ -18,7 +18,7 @@ from eov_jax.model.network import Params, weight_shapes
 from eov_jax.prompt.templates import learn_tokenizer, with_spatial_tokens
 from eov_jax.sharding.rules import shard_weight, weight_sharding
 from eov_jax.slis.vocabulary import Vocabulary
-from eov_jax.weights.folder import StoredModel
+from eov_jax.weights.folder import Described, StoredModel
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ _NEW_ROW_SPREAD = 0.5
 
 
 def starting_model(
-    config: TrainConfig, stored: StoredModel | None, texts: Callable[[], Iterable[str]]
+    config: TrainConfig, stored: Described | StoredModel | None, texts: Callable[[], Iterable[str]]
 ) -> tuple[ModelConfig, Tokenizer]:
     """A new model learns its text tokens from `texts`."""
     if stored is None:

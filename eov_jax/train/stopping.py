@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 
 class Stopped(BaseException):
-    """The run was asked to stop, and has saved its progress. Like `KeyboardInterrupt`, it is no error to catch."""
+    """The run was asked to stop, and has saved. Like `KeyboardInterrupt`, it is no error to catch."""
 
 
 @contextmanager

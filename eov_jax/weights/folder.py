@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -47,6 +48,11 @@ class _Description(Settings):
     version: int
     fingerprint: str | None = None
     model: ModelConfig
+
+
+class Described(NamedTuple):
+    config: ModelConfig
+    tokenizer: Tokenizer
 
 
 @dataclass(frozen=True)
@@ -101,6 +107,13 @@ def open_model(name: epath.PathLike) -> StoredModel:
         model = StoredModel(path, config, tokenizer, huggingface.TorchWeights(Path(path), config))
     _check_tokens(path, model.config, model.tokenizer)
     return model
+
+
+def open_description(name: str) -> Described | StoredModel:
+    """As `open_model`, for those who need no weights: a Hub model's are not downloaded."""
+    if not epath.Path(name).exists() and huggingface.is_hub_id(name):
+        return Described(*huggingface.read_description(huggingface.fetch(name, weights=False)))
+    return open_model(name)
 
 
 def save_model(path: epath.PathLike, config: ModelConfig, tokenizer: Tokenizer, params: Params) -> None:

@@ -119,17 +119,20 @@ def is_hub_id(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not Path(name).parent.is_dir()
 
 
-def fetch(hub_id: str) -> Path:
+def fetch(hub_id: str, weights: bool = True) -> Path:
     """A whole copy in the cache is used without asking the Hub."""
     from huggingface_hub import snapshot_download, try_to_load_from_cache
 
     try:
-        if isinstance(cached := try_to_load_from_cache(hub_id, "config.json"), str) and _is_whole(
-            Path(cached).parent
-        ):
+        cached = try_to_load_from_cache(hub_id, "config.json")
+        if isinstance(cached, str) and _is_whole(Path(cached).parent):
             return Path(cached).parent
         log.info("Downloading %s from the Hugging Face Hub", hub_id)
-        patterns = ["*config.json", "tokenizer.json", "model*.safetensors", INDEX_FILE]
+        patterns = [
+            "*config.json",
+            "tokenizer.json",
+            *(("model*.safetensors", INDEX_FILE) if weights else ()),
+        ]
         return Path(snapshot_download(hub_id, allow_patterns=patterns))
     except Exception as error:  # the HTTP client's errors share no base with the Hub's
         cause = " ".join(str(error).split())[:200]

@@ -31,3 +31,5 @@ QWEN3_VL_2B = ModelConfig(
     token_count=151_669,
     deepstack=True,
 )
+
+PUBLISHED = {"Qwen/Qwen3-VL-2B-Instruct": QWEN3_VL_2B}

@@ -16,7 +16,9 @@ from tests.models import toy_config, toy_tokenizer
 from tests.runs import write_boxes
 
 PROMPTER = Prompter(toy_config(), toy_tokenizer())
-CHATS = [[{"role": "user", "content": f"Q{n}"}, {"role": "assistant", "content": "a" * n}] for n in range(1, 13)]
+CHATS = [
+    [{"role": "user", "content": f"Q{n}"}, {"role": "assistant", "content": "a" * n}] for n in range(1, 13)
+]
 
 
 @pytest.fixture(scope="module")

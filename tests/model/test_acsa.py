@@ -17,7 +17,10 @@ def softmax(x):
 
 def acsa_by_the_formulas(params, last, taps, heads):
     """For one picture."""
-    w = {name.removeprefix("acsa.").removesuffix(".kernel"): np.float64(value) for name, value in params.items()}
+    w = {
+        name.removeprefix("acsa.").removesuffix(".kernel"): np.float64(value)
+        for name, value in params.items()
+    }
     fused = 0
     for s, tap in enumerate(taps):
         q = last @ w["query"] + w["query_biases"][s]

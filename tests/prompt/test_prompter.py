@@ -39,7 +39,9 @@ def test_a_question_is_a_prefix_of_its_training_example_and_spatial_tokens_survi
     prompter = prompter_of(family)
     question = with_pictures([Message("user", ("Detect all ships.",))], prompter.pictures([Panel((40, 20))]))
     asked = prompter.encode(question)
-    whole = prompter.encode([*question, Message("assistant", (Shape("ship", "box", (4, 2, 20, 10)),))], (40, 20))
+    whole = prompter.encode(
+        [*question, Message("assistant", (Shape("ship", "box", (4, 2, 20, 10)),))], (40, 20)
+    )
     assert (whole.ids[~whole.supervised] == asked.ids).all()
     answer = whole.ids[whole.supervised].tolist()
     text, (shape,) = prompter.decode(answer, (40, 20))

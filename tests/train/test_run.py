@@ -6,9 +6,9 @@ from pathlib import Path
 
 import jax
 import pytest
+from eov_jax.configs import PRESETS
 
 import eov_jax
-from eov_jax.configs import PRESETS
 from eov_jax.errors import EovError
 from eov_jax.train.loop import Loop
 from eov_jax.train.metrics import MetricsLog
@@ -153,7 +153,9 @@ def test_every_preset_is_valid_and_its_batch_is_a_multiple_of_eight(name):
 
 
 def test_the_command_line_changes_a_config(tmp_path):
-    (tmp_path / "mine.py").write_text("from eov_jax.configs import preset\nget_config = lambda: preset('tiny')\n")
+    (tmp_path / "mine.py").write_text(
+        "from eov_jax.configs import preset\nget_config = lambda: preset('tiny')\n"
+    )
     changes = ["stage1.steps=None", "mesh.fsdp=2", "remat=True", "sources.train_2.weight=3", "init_from=a/b"]
     config = load_config(str(tmp_path / "mine.py"), changes, ["a/train.jsonl", "b/train.jsonl"])
     assert (config.stage1.steps, config.mesh.fsdp, config.remat, config.init_from) == (None, 2, True, "a/b")

@@ -45,7 +45,9 @@ def visits():
 
     def visit(media, *answers):
         scene = open_scene(media)
-        turns = [(Message("user", (f"Q{n}?",)), Message("assistant", (one,))) for n, one in enumerate(answers)]
+        turns = [
+            (Message("user", (f"Q{n}?",)), Message("assistant", (one,))) for n, one in enumerate(answers)
+        ]
         conversations = tuple(Conversation("vqa", messages) for messages in turns)
         return Visit("test", scene, [Example(View.whole(scene.size), conversations)])
 
@@ -83,9 +85,15 @@ def separate():
 
 
 def trainer_of(mesh=None, model=MODEL, **changes):
-    settings = {"architecture": model, "method": {"train_encoder": True}, "batch": {"loss_chunk": 16}} | changes
+    settings = {
+        "architecture": model,
+        "method": {"train_encoder": True},
+        "batch": {"loss_chunk": 16},
+    } | changes
     config = TrainConfig(**settings)
-    return Trainer(config, model, make_optimizer(config.optimizer, [4], {}), mesh or single_device_mesh(), "cpu")
+    return Trainer(
+        config, model, make_optimizer(config.optimizer, [4], {}), mesh or single_device_mesh(), "cpu"
+    )
 
 
 def state_of(trainer):
@@ -108,7 +116,9 @@ def assert_equals_separate(result, tolerance=2e-5):
     np.testing.assert_allclose(totals.losses, expected_totals.losses, rtol=tolerance)
     np.testing.assert_array_equal(totals.supervised, expected_totals.supervised)
     for name, value in expected.items():
-        np.testing.assert_allclose(gradients[name], value, atol=tolerance * max(abs(value).max(), 0.01), err_msg=name)
+        np.testing.assert_allclose(
+            gradients[name], value, atol=tolerance * max(abs(value).max(), 0.01), err_msg=name
+        )
 
 
 def test_branches_equal_separate_examples_in_loss_and_gradient():
@@ -164,7 +174,9 @@ def test_the_chunked_loss_equals_cross_entropy_over_real_tokens():
         total, losses = response_loss(hidden, table, jnp.asarray(targets), 33, 8, Compute())
         return 0.7 * total, losses
 
-    found, expected = (jax.jit(jax.value_and_grad(f, (0, 1), has_aux=True))(hidden, table) for f in (chunked, whole))
+    found, expected = (
+        jax.jit(jax.value_and_grad(f, (0, 1), has_aux=True))(hidden, table) for f in (chunked, whole)
+    )
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-5), found, expected)
 
 
@@ -199,7 +211,10 @@ def test_each_stage_warms_up_and_decays_and_new_rows_learn_faster():
     rates = np.array([learning_rate(settings, [20, 40])(step) for step in range(60)])
     assert rates[:20].argmax() == 2 and rates[20:].argmax() == 4 and rates.max() == 1
     assert 0 < rates[19] < 0.02 and 0 < rates[59] < 0.02
-    optimizer, params = make_optimizer(settings, [1], {"table": 2}), {"table": jnp.ones((3, 2)), "old": jnp.ones(2)}
+    optimizer, params = (
+        make_optimizer(settings, [1], {"table": 2}),
+        {"table": jnp.ones((3, 2)), "old": jnp.ones(2)},
+    )
     updates = optimizer.update(params, optimizer.init(params), params)[0]
     np.testing.assert_allclose(updates["table"][:, 0] / updates["old"][0], [1, 1, 10], rtol=1e-5)
 
