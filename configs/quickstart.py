@@ -6,7 +6,9 @@ from ml_collections import ConfigDict
 
 def get_config() -> ConfigDict:
     config = preset("tiny")
-    config.simulated_scenes = 100_000
+    # Radar and thermal scenes have no colour to go by, so they take the most practice.
+    kinds = ("natural", "optical", "multispectral", "temporal", "video", "fusion")
+    config.simulated_scenes = dict.fromkeys(kinds, 50_000) | {"sar": 150_000, "infrared": 150_000}
     config.architecture.pixels.min_area = config.architecture.pixels.max_area = 64 * 64
     config.architecture.encoder.position_side = 8
     config.questions = ConfigDict(
@@ -17,6 +19,6 @@ def get_config() -> ConfigDict:
         }
     )
     config.batch.row_tokens = 256
-    config.stage1.steps = 150
-    config.stage2.steps = 850
+    config.stage1.steps = 100
+    config.stage2.steps = 650
     return config

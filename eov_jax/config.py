@@ -16,6 +16,7 @@ from pydantic import (
 Family = Literal["qwen3_vl", "idefics3"]
 Precision = Literal["float32", "bfloat16"]
 Sensor = Literal["natural", "optical", "sar", "infrared", "multispectral"]
+Modality = Literal["natural", "optical", "sar", "infrared", "multispectral", "temporal", "video", "fusion"]
 Stage = Literal[1, 2]
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -210,7 +211,7 @@ class TrainConfig(Settings):
 
     sources: dict[str, SourceConfig] = {}
     validation: tuple[str, ...] = ()
-    simulated_scenes: NonNegativeInt = 0  # of each simulated sensor, trained on when there is no source
+    simulated_scenes: dict[Modality, PositiveInt] = {}  # trained on when there is no source
     questions: QuestionConfig = QuestionConfig()
     batch: BatchConfig = BatchConfig()
 

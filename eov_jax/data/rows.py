@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from eov_jax.config import EncoderConfig
+from eov_jax.config import EncoderConfig, Modality
 from eov_jax.data.packing import RowShape, Segment
 from eov_jax.data.stream import blaming
 from eov_jax.data.tasks.names import TASKS
@@ -16,7 +16,6 @@ from eov_jax.model.network import Tokens
 from eov_jax.prompt.patches import Patches
 from eov_jax.prompt.prompter import Prompter
 from eov_jax.prompt.strips import Strips, fill_strips, place
-from eov_jax.sensors.media import Modality
 
 MODALITIES: tuple[str, ...] = get_args(Modality)
 COUNTS = ("answers", "tokens", "supervised", "patches", "token_pairs", "patch_pairs")

@@ -6,12 +6,12 @@ from typing import NamedTuple, get_args
 import numpy as np
 from jaxtyping import UInt8
 
-from eov_jax.config import Sensor
+from eov_jax.config import Modality, Sensor
 from eov_jax.data import simulator_art as art
 from eov_jax.data.records import LabelMap, Object, Record
 from eov_jax.data.tasks.dice import Dice
 from eov_jax.data.tasks.words import words
-from eov_jax.sensors.media import Media, Modality
+from eov_jax.sensors.media import Media
 
 SIMULATED: tuple[Modality, ...] = get_args(Modality)
 SCENES = ("desert", "farmland", "forest", "water")

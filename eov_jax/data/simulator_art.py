@@ -110,7 +110,7 @@ def palette(sensor: str) -> np.ndarray:
         )
         return np.hstack([(colour[:, ::-1] / 255) ** 2.2, beyond]).astype(np.float32)
     # The stand-in for natural pictures is paler and flatter, like a painting of the same scene.
-    return (0.75 * colour + 60 if sensor == "natural" else colour).astype(np.uint8)
+    return (0.88 * colour + 24 if sensor == "natural" else colour).astype(np.uint8)
 
 
 @cache

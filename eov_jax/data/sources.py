@@ -15,11 +15,11 @@ import numpy as np
 from etils import epath
 from jaxtyping import UInt8
 
-from eov_jax.config import Stage
+from eov_jax.config import Modality, Stage
 from eov_jax.data.files import folder_of, is_remote
 from eov_jax.data.records import Record, parse_record
 from eov_jax.errors import EovError
-from eov_jax.sensors.media import Media, Modality
+from eov_jax.sensors.media import Media
 from eov_jax.sensors.scene import modality_of
 
 MANIFEST = "manifest.json"  # marks a folder of packed shards

@@ -35,7 +35,7 @@ class Engine:
         self._programs = programs_for(config, mesh, capacity, self._dtype, prompter.end_id)
         self._grammar = None
         if prompter.vocabulary:
-            markers = map(prompter.tokenizer.token_to_id, prompter.template.markers)
+            markers = prompter.markers.values()
             grammar = build_grammar(prompter.vocabulary, config.decoder.vocab_size, prompter.end_id, markers)
             self._grammar = self._put(grammar, replicated(mesh))
         blank = np.zeros(self._programs.visual_shape, self._dtype)

@@ -74,7 +74,7 @@ def _ask(
     model: Model, where: str, record: Record | EovError, job: Job, notice: Callable[[Scene], None]
 ) -> tuple[list[Row], list[Request]]:
     """A record's rows and the requests that will complete them, or its one error row."""
-    failure, rows, requests = "", [], []
+    failure, rows, requests = "", list[Row](), list[Request]()
     try:
         if isinstance(record, EovError):
             raise record

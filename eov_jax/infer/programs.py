@@ -136,7 +136,7 @@ programs_for = lru_cache(maxsize=8)(Programs)
 
 def keep_compiled_programs() -> None:
     """Turns on JAX's persistent cache under the user's cache folder, unless the user has set one up."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "eov_jax" / "compiled"
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,9 +38,9 @@ GREEDY = Sampling()
 
 
 class Dials(NamedTuple):
-    temperature: Float[Array, " rows"]
-    top_k: Int[Array, " rows"]
-    top_p: Float[Array, " rows"]
+    temperature: Float[Any, " rows"]
+    top_k: Int[Any, " rows"]
+    top_p: Float[Any, " rows"]
 
 
 def constrain(logits: Scores, grammar: Grammar, states: Ids, last_but_one: Ids) -> Scores:

@@ -75,7 +75,8 @@ class Encoder(nnx.Module):
         self, pixels: Int[Array, "strips patches values"]
     ) -> Float[Array, "strips patches values"]:
         mean, std = (
-            np.repeat(np.float32(x), pixels.shape[-1] // 3) for x in (self.pixels.mean, self.pixels.std)
+            np.repeat(np.array(x, np.float32), pixels.shape[-1] // 3)
+            for x in (self.pixels.mean, self.pixels.std)
         )
         normalised = (pixels.astype(jnp.float32) / 255 - mean) / std
         return normalised.astype(self.positions[...].dtype)

@@ -31,11 +31,11 @@ VisualTokens = Sequence[Float[Array, "rows visual_tokens width"]]
 
 
 class Tokens(NamedTuple):
-    ids: Int[Array, "rows length"]
-    positions: Int[Array, "rows length 3"]
-    visual_index: Int[Array, "rows length"]  # among the row's visual tokens; -1 for text
-    segments: Int[Array, "rows length"]  # one number for each example; 0 is padding
-    branches: Int[Array, "rows length"]  # 0 for an example's shared prefix
+    ids: Int[Any, "rows length"]
+    positions: Int[Any, "rows length 3"]
+    visual_index: Int[Any, "rows length"]  # among the row's visual tokens; -1 for text
+    segments: Int[Any, "rows length"]  # one number for each example; 0 is padding
+    branches: Int[Any, "rows length"]  # 0 for an example's shared prefix
 
 
 class Network(nnx.Module):

@@ -40,11 +40,12 @@ class Prompter:
         self.config, self.tokenizer = config, tokenizer
         self.template = TEMPLATES[config.family]
         self.vocabulary = Vocabulary(**config.slis.model_dump()) if config.slis else None
-        self._markers = {marker: tokenizer.token_to_id(marker) for marker in self.template.markers}
-        if missing := [marker for marker, token in self._markers.items() if token is None]:
+        ids = {marker: tokenizer.token_to_id(marker) for marker in self.template.markers}
+        self.markers = {marker: token for marker, token in ids.items() if token is not None}
+        if missing := [marker for marker in ids if marker not in self.markers]:
             raise EovError(f"the tokenizer lacks the {config.family} chat markers {', '.join(missing)}")
-        self.end_id: int = self._markers[self.template.turn_end]
-        self.padding_id: int = self._markers[self.template.padding]
+        self.end_id = self.markers[self.template.turn_end]
+        self.padding_id = self.markers[self.template.padding]
         # The same model with no added tokens: whatever a user types stays text.
         self._words = Tokenizer(tokenizer.model)
         self._words.normalizer, self._words.pre_tokenizer = tokenizer.normalizer, tokenizer.pre_tokenizer
@@ -184,7 +185,7 @@ class Prompter:
 
     def _picture_ids(self, picture: Picture) -> list[int]:
         template = self.template
-        filler = self._markers[template.video if picture.is_video else template.image]
+        filler = self.markers[template.video if picture.is_video else template.image]
         body = [filler] * math.prod(self._token_grid(picture))
         return [*self._ids(template.picture_start), *body, *self._ids(template.picture_end)]
 
@@ -209,7 +210,7 @@ class Prompter:
             raise EovError(str(error)) from None
 
     def _ids(self, markers: Sequence[str]) -> list[int]:
-        return [self._markers[marker] for marker in markers]
+        return [self.markers[marker] for marker in markers]
 
     def _encode_words(self, text: str) -> list[int]:
         if not text.isascii() and any("\ud800" <= character <= "\udfff" for character in text):

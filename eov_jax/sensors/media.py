@@ -20,7 +20,6 @@ from eov_jax.config import Sensor, Settings
 from eov_jax.errors import EovError, explain
 from eov_jax.slis.shapes import Size
 
-Modality = Literal["natural", "optical", "sar", "infrared", "multispectral", "temporal", "video", "fusion"]
 Units = Literal["amplitude", "power", "decibels", "reflectance"]
 
 PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".gif")

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from eov_jax.config import Sensor, SensorRecipe
+from eov_jax.config import Modality, Sensor, SensorRecipe
 from eov_jax.errors import EovError
 from eov_jax.prompt.messages import Panel
 from eov_jax.sensors import bands
 from eov_jax.sensors.layers import Layer, open_layers
-from eov_jax.sensors.media import PICTURE_SUFFIXES, VIDEO_SUFFIXES, Limits, Media, Modality, natural_order
+from eov_jax.sensors.media import PICTURE_SUFFIXES, VIDEO_SUFFIXES, Limits, Media, natural_order
 from eov_jax.slis.shapes import Size, Window
 
 if TYPE_CHECKING:

@@ -11,17 +11,16 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from eov_jax.config import SensorRecipe, Stage, TrainConfig
+from eov_jax.config import Modality, SensorRecipe, Stage, TrainConfig
 from eov_jax.data.loader import Lane, Loader, first_cursors
 from eov_jax.data.packing import RowShape, Segment, fit_row_shape, segments_of
 from eov_jax.data.records import Record
 from eov_jax.data.rows import count_work
-from eov_jax.data.simulator import SIMULATED, simulate
+from eov_jax.data.simulator import simulate
 from eov_jax.data.sources import Source, open_source, stages_of
 from eov_jax.data.stream import Share, Stream, Visit
 from eov_jax.errors import EovError
 from eov_jax.prompt.prompter import Prompter
-from eov_jax.sensors.media import Modality
 from eov_jax.slis.shapes import Shape
 
 log = logging.getLogger(__name__)
@@ -54,8 +53,8 @@ class Corpus:
     def __init__(self, config: TrainConfig, recipe: SensorRecipe) -> None:
         self._config, self._recipe = config, recipe
         self.sources = {name: open_source(source.path) for name, source in config.sources.items()}
-        if not self.sources and config.simulated_scenes:
-            simulated = (SimulatedSource(kind, config.simulated_scenes, config.seed) for kind in SIMULATED)
+        if not self.sources:
+            simulated = (SimulatedSource(*scenes, config.seed) for scenes in config.simulated_scenes.items())
             self.sources = {source.name: source for source in simulated}
         if not self.sources:
             raise EovError("there is nothing to train on: give --data FILE")

@@ -11,7 +11,6 @@ from eov_jax.train.step import Trainer, accumulation_steps
 
 # Arrays that a layer keeps for its backward pass: of its width, and of its MLP's.
 _KEPT_WIDTHS, _KEPT_MLP_WIDTHS = 6, 4
-_BACKWARD = 1.5  # what a layer holds while its gradients are taken, over what it had kept
 
 
 def estimate_memory(trainer: Trainer, shape: RowShape) -> dict[str, int]:
@@ -25,10 +24,11 @@ def estimate_memory(trainer: Trainer, shape: RowShape) -> dict[str, int]:
         "weights": weights,
         "optimizer": _bytes(state.optimizer),
         "batch": _bytes(trainer.abstract_batch(shape)),
-        "gradients": trained * (1 + (parts > 1) * size / 4),
-        "weight copies": copies * weights * size / 4 + _gathered_layer(trainer, state.trained) * size,
+        # Unrolled, a part's gradients join the sum one by one; a scan holds them all.
+        "gradients": trained * (1 + (parts > 1) * trainer.config.scan_layers * size / 4),
+        "weight copies": copies * weights * size / 4 + _gathered_weights(trainer, state.trained) * size,
         "activations": rows * _row_activations(trainer, shape),
-        "logits": rows * _row_logits(trainer, shape),
+        "logits": rows * _row_logits(trainer, shape) + 2 * _bytes(state.trained["decoder.embedding"]),
     }
     return {kind: round(value) for kind, value in kinds.items()}
 
@@ -45,48 +45,66 @@ def _bytes(tree: Any) -> int:
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-def _gathered_layer(trainer: Trainer, trained: dict[str, Any]) -> float:
-    """FSDP brings one layer together at a time, and its gradient."""
-    layer = sum(weight.size for name, weight in trained.items() if name.startswith("decoder.layers.0."))
-    return 2 * layer / trainer.mesh.shape["tensor"] * (trainer.mesh.shape["fsdp"] > 1)
+def _kept_layers(trainer: Trainer, depth: int, unrolled: int) -> int:
+    """Those that hold their activations until the backward pass. XLA on the CPU recomputes only in a scan."""
+    if not trainer.config.remat:
+        return depth
+    if trainer.platform != "cpu":
+        return 0
+    return unrolled if trainer.config.scan_layers and depth > unrolled + 1 else depth
+
+
+def _kept_decoder_layers(trainer: Trainer) -> int:
+    model = trainer.model
+    return _kept_layers(trainer, model.decoder.depth, model.deepstack * len(model.encoder.taps))
+
+
+def _gathered_weights(trainer: Trainer, trained: dict[str, Any]) -> float:
+    """FSDP brings a layer together to use it. It stays so as long as its activations, as the mergers do."""
+
+    def count(*prefixes: str) -> int:
+        return sum(weight.size for name, weight in trained.items() if name.startswith(prefixes))
+
+    layers = 2 + _kept_decoder_layers(trainer)  # the layer in hand has its gradient too
+    gathered = layers * count("decoder.layers.0.") + count("merger.", "deepstack.")
+    return gathered / trainer.mesh.shape["tensor"] * (trainer.mesh.shape["fsdp"] > 1)
 
 
 def _row_activations(trainer: Trainer, shape: RowShape) -> float:
     model, size, tensor = trainer.model, trainer.dtype.itemsize, trainer.mesh.shape["tensor"]
     encoder, decoder, patches = model.encoder, model.decoder, shape.strips * shape.strip_length
+    taps = len(encoder.taps)
 
     def scores(heads: int, head_width: int, length: int) -> float:
         """For each position. A fused kernel holds only its mask."""
         return length if is_fused(trainer.compute.kernel, head_width) else size * length * heads / tensor
 
-    def stack(depth: int, positions: int, width: int, mlp_width: int, attention: float) -> float:
-        layer = positions * (
-            size * (_KEPT_WIDTHS * width + _KEPT_MLP_WIDTHS * mlp_width / tensor) + attention
-        )
-        others = positions * width * size if trainer.config.remat else layer
-        return (depth - 1) * others + _BACKWARD * layer
+    def layer(positions: int, width: int, mlp_width: int, attention: float) -> float:
+        return positions * (size * (_KEPT_WIDTHS * width + _KEPT_MLP_WIDTHS * mlp_width / tensor) + attention)
 
     patch_scores = scores(encoder.heads, encoder.width // encoder.heads, shape.strip_length)
+    projections = size * 2 * (decoder.heads + decoder.kv_heads) * decoder.head_width / tensor
     token_scores = scores(decoder.heads, decoder.head_width, shape.tokens)
-    token_scores += size * 2 * (decoder.heads + decoder.kv_heads) * decoder.head_width / tensor
-    text = stack(decoder.depth, shape.tokens, decoder.width, decoder.mlp_width, token_scores)
-    depth = encoder.depth if trainer.config.method.train_encoder else 1
-    tower = stack(depth, patches, encoder.width, encoder.mlp_width, patch_scores)
-    scales = len(encoder.taps) if model.acsa else 0
-    acsa = stack(1, patches, scales * encoder.width, 0, scales * patch_scores)
-    features = 3 * (1 + len(encoder.taps)) * patches * encoder.width * size  # and what their mergers keep
-    return (
-        features
-        + tower * trainer.config.method.train_encoder
-        + (max(text, acsa, tower) if trainer.config.remat else max(text + acsa, tower))
+    text = layer(shape.tokens, decoder.width, decoder.mlp_width, token_scores + projections)
+    block = layer(patches, encoder.width, encoder.mlp_width, patch_scores)
+    scale = patches * (4 * encoder.width * size + patch_scores) if model.acsa else 0  # of ACSA
+
+    held = 3 * (1 + taps) * patches * encoder.width * size  # the features, and what their mergers keep
+    held += _kept_layers(trainer, 1, 1) * taps * scale + _kept_decoder_layers(trainer) * text
+    held += decoder.depth * shape.tokens * decoder.width * size
+    # The layer in hand has its cotangents too. A frozen encoder is done before anything is held.
+    if not trainer.config.method.train_encoder:
+        return max(held + 2 * max(text, scale), 2 * block)
+    held += (
+        _kept_layers(trainer, encoder.depth, taps) * block + encoder.depth * patches * encoder.width * size
     )
+    return held + 2 * max(text, scale, block)
 
 
 def _row_logits(trainer: Trainer, shape: RowShape) -> float:
     """A chunk's float32 logits and their gradient, and the states that are gathered to make them."""
     decoder, axes = trainer.model.decoder, trainer.mesh.shape
-    position = (
-        2 * 4 * decoder.vocab_size / axes["tensor"]
-        + 2 * axes["fsdp"] * decoder.width * trainer.dtype.itemsize
+    states = 2 * axes["fsdp"] * decoder.width * trainer.dtype.itemsize
+    return min(trainer.config.batch.loss_chunk, shape.tokens) * (
+        3 * 4 * decoder.vocab_size / axes["tensor"] + states
     )
-    return min(trainer.config.batch.loss_chunk, shape.tokens) * position

@@ -125,7 +125,7 @@ def _recipe(config: TrainConfig, sources: Mapping[str, Source]) -> dict[str, Any
 
 
 def _flat(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return flat

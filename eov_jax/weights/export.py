@@ -164,7 +164,7 @@ def _settings_files(model: StoredModel) -> dict[str, Json]:
                 "AutoModelForImageTextToText": f"modeling_eov.Eov{stem}ForConditionalGeneration",
             },
         }
-    processor = {
+    processor: Json = {
         "processor_class": f"{stem}Processor",
         "auto_map": {"AutoProcessor": "processing_eov.EovProcessor"},
         OWN_KEY: processor_settings(config),
@@ -179,7 +179,7 @@ def _settings_files(model: StoredModel) -> dict[str, Json]:
         )
     padding_rows = list(range(config.token_count, config.decoder.vocab_size))
     image, video = stock_processors(config)
-    files = {
+    files: dict[str, Json] = {
         "config.json": network,
         "generation_config.json": ends | ({"suppress_tokens": padding_rows} if padding_rows else {}),
         "processor_config.json": processor,

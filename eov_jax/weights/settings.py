@@ -44,7 +44,7 @@ _DECODER: _Fields = {
     "max_positions": ("max_position_embeddings", 2048),
 }
 # Settings that change the computation, of which we implement one value.
-_FIXED = {
+_FIXED: dict[str, Json] = {
     "vision_config": {"hidden_act": "gelu_pytorch_tanh"},
     "text_config": {"hidden_act": "silu", "attention_bias": False},
 }

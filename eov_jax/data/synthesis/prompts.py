@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+from eov_jax.config import Modality
 from eov_jax.data.tasks.captions import changes, details, summary
 from eov_jax.data.tasks.evidence import Evidence
 from eov_jax.data.tasks.words import listed, plural, words
-from eov_jax.sensors.media import Modality
 
 Kind = Literal["caption", "question"]
 

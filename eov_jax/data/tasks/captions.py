@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from itertools import combinations
 
+from eov_jax.config import Modality
 from eov_jax.data.facts import area, centre
 from eov_jax.data.tasks.dice import Dice, Questions
 from eov_jax.data.tasks.evidence import Evidence
@@ -11,7 +12,6 @@ from eov_jax.data.tasks.phrases import MARGIN, PLACES, place_of, referents, regi
 from eov_jax.data.tasks.spatial import patches
 from eov_jax.data.tasks.words import counted, listed, percent, plural, sentence, words
 from eov_jax.prompt.messages import Part
-from eov_jax.sensors.media import Modality
 from eov_jax.slis.codec import reading_order
 from eov_jax.slis.shapes import Box
 

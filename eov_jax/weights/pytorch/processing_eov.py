@@ -20,8 +20,6 @@ from eov_jax.slis.vocabulary import Vocabulary
 
 
 class EovProcessor(ProcessorMixin):
-    Shape = Shape
-
     def __init__(self, tokenizer: Any, eov: dict[str, Any], chat_template: str | None = None) -> None:
         self.eov = eov
         super().__init__(tokenizer, chat_template=chat_template)
@@ -66,6 +64,8 @@ class EovProcessor(ProcessorMixin):
         vocabulary = self._vocabulary()
         return "".join(map(vocabulary.spell, encode_shapes(shapes, vocabulary, size)))
 
+    Shape = Shape  # to make shapes with, since the folder is not on the import path
+
     def _vocabulary(self) -> Vocabulary:
         if not self.eov["slis"]:
             raise ValueError("this model has no spatial tokens")
@@ -91,7 +91,7 @@ class EovProcessor(ProcessorMixin):
         seconds: Sequence[Sequence[float]],
     ) -> tuple[list[str], dict[str, Any]]:
         patch, merge, step = (self.eov[key] for key in ("patch", "merge", "frames"))
-        data = {}
+        data: dict[str, Any] = {}
         for kind, key, media in (
             ("image", "pixel_values", [[still] for still in stills]),
             ("video", "pixel_values_videos", clips),
