@@ -11,9 +11,12 @@ from orbax.checkpoint import v1 as ocp
 
 from eov_jax.data.loader import Cursors
 from eov_jax.errors import EovError, check_version
+from eov_jax.sharding.allocator import release_freed_memory
 from eov_jax.train.step import State
+from eov_jax.weights.store import writing_context
 
 CHECKPOINT_VERSION = 1
+_LARGE_STATE = 2**30  # bytes
 
 
 class Place(NamedTuple):
@@ -28,6 +31,7 @@ class Checkpoints:
         self._folder = folder
         self._checkpointer = ocp.training.Checkpointer(
             folder,
+            context=writing_context(),
             preservation_policy=ocp.training.preservation_policies.LatestN(keep),
             cleanup_tmp_directories=True,
         )
@@ -42,7 +46,10 @@ class Checkpoints:
             self._checkpointer.close()
 
     def save(self, state: State, place: Place) -> None:
-        """Returns once the arrays have left the devices; the files follow."""
+        """Returns once the arrays have left the devices; the files follow.
+
+        A large state on the CPU is written at once, since its copy would compete with the next step's memory.
+        """
         if place.step <= self.latest_step:
             return
         items = {
@@ -50,8 +57,13 @@ class Checkpoints:
             "optimizer": _by_path(state.optimizer),
             "place": place._asdict() | {"version": CHECKPOINT_VERSION, "cursors": place.cursors.tolist()},
         }
+        arrays = jax.tree.leaves(state)
+        in_host_memory = all(device.platform == "cpu" for device in arrays[0].devices())
         with self._writing():
             self._checkpointer.save_checkpointables_async(place.step, items, force=True)
+        if in_host_memory and sum(array.nbytes for array in arrays) > _LARGE_STATE:
+            self.wait()
+            release_freed_memory()
         self.latest_step = place.step
 
     def wait(self) -> None:

@@ -18,6 +18,7 @@ from jax.sharding import Mesh
 from eov_jax.data.rows import COUNTS, Batch
 from eov_jax.errors import EovError
 from eov_jax.progress import progress_bar
+from eov_jax.sharding.allocator import release_freed_memory
 from eov_jax.sharding.hosts import any_host, is_leader
 from eov_jax.train.checkpoints import Checkpoints, Place
 from eov_jax.train.corpus import StagePlan
@@ -70,7 +71,7 @@ class Loop:
 
                 validates = place.step % config.eval_every == 0 or place.step == last
                 saves = place.step % config.checkpoint_every == 0 or place.step == last
-                if validates or saves:
+                if validates or saves or place.step % config.log_every == 0:  # a speed is of finished steps
                     meter.settle()
                 if validates:
                     self.validate(state, place)
@@ -85,6 +86,7 @@ class Loop:
         if not self.validation:
             return
         parts = [jax.device_get(self._validate(state, batch)) for batch in self.validation]
+        release_freed_memory()
         losses = mean_losses(jax.tree.map(lambda *sums: sum(sums), *parts), "val_loss")
         self.metrics.write({"step": place.step, "stage": place.stage, **losses})
         log.info("Step %d, stage %d: validation loss %.4f", place.step, place.stage, losses["val_loss"])

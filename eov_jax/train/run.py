@@ -22,6 +22,7 @@ from eov_jax.infer.model import load
 from eov_jax.infer.programs import keep_compiled_programs
 from eov_jax.model.network import weight_shapes
 from eov_jax.prompt.prompter import Prompter
+from eov_jax.sharding.allocator import release_freed_memory
 from eov_jax.sharding.hosts import any_host, barrier, is_leader
 from eov_jax.sharding.mesh import make_mesh, platform_of
 from eov_jax.train.checkpoints import Checkpoints, Place
@@ -52,6 +53,7 @@ def train(config: TrainConfig, path: epath.PathLike) -> Scores | None:
             if not (validation or config.sources):
                 validation = _unseen_simulated_scenes(config, workdir)
             _train_stages(config, workdir, checkpoints, start, validation)
+        release_freed_memory()
         log.info("The model is in %s", workdir.path / "model")
         if not validation:
             return None
@@ -118,6 +120,7 @@ def _train_stages(
         # The cursors are of other data, so every lane goes on from about as far along the new.
         visits = int(place.cursors[:, 0, 0].sum()) // config.batch.rows
         place = place._replace(cursors=first_cursors(config.batch.rows, visits), stream=corpus.signature)
+    release_freed_memory()
     shape = stages[0].loader.shape
     log.info(
         "Training %s weights (%s frozen) on %d %s device(s), in rows of %d tokens and %d x %d patches.",

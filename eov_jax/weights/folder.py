@@ -7,7 +7,7 @@ last, so a folder that has it is complete, even in storage that cannot rename.
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -80,6 +80,21 @@ class StoredModel:
         return _fingerprint(digests)
 
 
+class _CheckedWeights(OrbaxWeights):
+    """Once all have been read, as in a conversion, they are held to their saved fingerprint."""
+
+    def __init__(self, path: epath.Path, fingerprint: str | None) -> None:
+        super().__init__(path)
+        self._expected, self._digests = fingerprint, dict[str, str]()
+
+    def read(self, names: Sequence[str]) -> dict[str, np.ndarray]:
+        group = super().read(names)
+        self._digests |= _digests(group)
+        if len(self._digests) == len(self.specs) and _fingerprint(self._digests) != self._expected:
+            raise EovError(f"the weights in {self.path} are damaged: they differ from those that were saved")
+        return group
+
+
 def open_model(name: epath.PathLike) -> StoredModel:
     """A model folder, a run's work folder, a training checkpoint, a Hugging Face folder or a Hub id."""
     path = epath.Path(name)
@@ -91,7 +106,7 @@ def open_model(name: epath.PathLike) -> StoredModel:
     if any((path / "model" / file).exists() for file in (DESCRIPTION_FILE, _UNFINISHED_FILE)):
         path /= "model"
     if (path / DESCRIPTION_FILE).exists():
-        model = _open_ours(path, OrbaxWeights(path / "weights"))
+        model = _open_ours(path)
     elif (path / "params").is_dir() and (path.parent / DESCRIPTION_FILE).exists():
         model = _open_ours(path.parent, OrbaxWeights(path, "params"))
     elif (path / _UNFINISHED_FILE).exists():
@@ -178,7 +193,7 @@ def _write_folder(
     barrier("model folder written")
 
 
-def _open_ours(path: epath.Path, weights: OrbaxWeights) -> StoredModel:
+def _open_ours(path: epath.Path, weights: OrbaxWeights | None = None) -> StoredModel:
     content = huggingface.read_json(path / DESCRIPTION_FILE)
     if isinstance(version := content.get("version"), int):
         check_version(str(path), version, FORMAT_VERSION)
@@ -186,6 +201,7 @@ def _open_ours(path: epath.Path, weights: OrbaxWeights) -> StoredModel:
         description = _Description.model_validate(content)
     except ValidationError as error:
         raise EovError(f"{path / DESCRIPTION_FILE}: {explain(error)}") from None
+    weights = weights or _CheckedWeights(path / "weights", description.fingerprint)
     check_shapes(weights.path, weights.specs, weight_shapes(description.model))
     tokenizer = huggingface.read_tokenizer(path / "tokenizer.json")
     return StoredModel(path, description.model, tokenizer, weights, description.fingerprint)

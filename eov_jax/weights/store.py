@@ -78,13 +78,13 @@ class OrbaxWeights(Weights):
 
 def save_weights(path: epath.Path, params: Params) -> None:
     """Each host writes the shards that it holds."""
-    with _writing():
+    with writing_context():
         ocp.save(path, dict(params))
 
 
 def stream_weights(path: epath.Path, groups: Iterable[Params]) -> None:
     """The same checkpoint, from one process that holds one group at a time."""
-    with _writing():
+    with writing_context():
         for group in groups:
             ocp.partial.save(path, group)
             del group  # before the next is read
@@ -125,7 +125,7 @@ def check_shapes(where: object, found: Specs, expected: Mapping[str, tuple[int, 
         raise EovError(f"the tensors of {where} do not fit its config; {'; '.join(findings)}")
 
 
-def _writing() -> ocp.Context:
+def writing_context() -> ocp.Context:
     context = ocp.Context()
     context.array.saving.use_compression = False  # weights hardly compress
     context.memory.deepcopy_host_arrays = False

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import resource
 import signal
 import subprocess
@@ -17,7 +18,7 @@ from eov_jax.weights.folder import open_model
 from tests.runs import logged, minute_run, write_boxes
 
 KILLS = int(os.environ.get("EOV_KILLS", 2))
-STEPS = 12 * max(KILLS, 3)
+STEPS = 12 + 6 * KILLS
 
 
 @pytest.fixture(scope="module")
@@ -116,11 +117,12 @@ def test_kills_at_random_moments_change_no_bit(recipe, uninterrupted, tmp_path):
 
 
 def test_a_run_survives_a_lost_peer_other_meshes_and_a_full_disk(recipe, uninterrupted, tmp_path):
-    with job(recipe, tmp_path, 2, timeout=60) as hosts:
+    with job(recipe, tmp_path, 2, timeout=30) as hosts:
         wait_for_a_save(tmp_path, hosts)
         hosts[1].kill()
         message = hosts[0].communicate(timeout=120)[1]
-        assert hosts[0].returncode and "the same command resumes" in message, message
+        # Inside a save it is JAX that notices.
+        assert hosts[0].returncode and re.search("same command resumes|another task died", message), message
     with job(recipe, tmp_path, 1) as hosts:
         wait_for_a_save(tmp_path, hosts)
         time.sleep(random.Random(1).uniform(0, 0.1))

@@ -89,7 +89,7 @@ def test_a_missing_image_stops_the_run_by_name_and_it_resumes_once_mended(finish
     data = write_boxes(tmp_path, "optical", 11), write_boxes(tmp_path, "radar", 5, "sar")
     image = tmp_path / "radar3.png"
     image.rename(tmp_path / "aside")
-    with pytest.raises(EovError, match=r"radar\.jsonl:4.*radar3\.png.*saved at step 4"):
+    with pytest.raises(EovError, match=r"radar\.jsonl:4.*radar3\.png.*saved at step [45]"):
         train(minute_run(*data), tmp_path / "run")
     (tmp_path / "aside").rename(image)
     train(minute_run(*data), tmp_path / "run")

@@ -194,14 +194,15 @@ def test_untrained_additions_change_nothing(family, tmp_path):
     # Over the old tokens alone, since the new ones take their share of the softmax.
     extended = trainer_of(model=model.model_copy(update={"token_count": stock.token_count}))
     before = jax.jit(trainer_of(model=stock).loss)(random_params(stock), batch)[0]
-    assert jax.jit(extended.loss)(params, batch)[0] == pytest.approx(before, rel=1e-6)
+    assert float(jax.jit(extended.loss)(params, batch)[0]) == pytest.approx(float(before), rel=1e-6)
 
 
 def test_the_frozen_encoder_stays_bit_identical_while_every_other_weight_moves():
-    trainer = trainer_of(method={}, optimizer={"weight_decay": 0})
+    model = toy_config(decoder=MODEL.decoder.model_copy(update={"depth": 4}))  # a layer after every tap's
+    trainer = trainer_of(model=model, method={}, optimizer={"weight_decay": 0})
     state = trainer.jit_step()(state_of(trainer), packed())[0]
     after = state.trained | state.frozen
-    for name, before in random_params(MODEL).items():
+    for name, before in random_params(model).items():
         assert (after[name] == before).all() == name.startswith("encoder."), name
     assert not any("encoder" in str(path) for path, _ in jax.tree.leaves_with_path(state.optimizer))
 

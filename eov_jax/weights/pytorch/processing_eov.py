@@ -46,7 +46,8 @@ class EovProcessor(ProcessorMixin):
             raise ValueError("the Idefics3 family takes a video's frames as images")
         else:
             texts, data = self._idefics_inputs(texts, stills)
-        tokens = self.tokenizer(texts, **{"add_special_tokens": False, "padding": True} | tokenizer_options)
+        usual = {"add_special_tokens": False, "padding": len(texts) > 1}
+        tokens = self.tokenizer(texts, **usual | tokenizer_options)
         if self.eov["family"] == "qwen3_vl":
             image, video = self.tokenizer.convert_tokens_to_ids([self.eov["image"], self.eov["video"]])
             kinds = {image: 1, video: 2}
