@@ -35,6 +35,7 @@ def main() -> None:
     log.addHandler(logging.StreamHandler(sys.stderr))
     log.setLevel(logging.INFO)
     log.propagate = False
+    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax's advice on its own timings
     try:
         app()
     except (EovError, OSError) as error:

@@ -14,6 +14,11 @@ def is_remote(path: epath.PathLike) -> bool:
     return "://" in os.fspath(path)
 
 
+def absolute(path: epath.PathLike) -> epath.Path:
+    """As Orbax needs it."""
+    return epath.Path(path if is_remote(path) else os.path.abspath(path))
+
+
 def folder_of(path: epath.PathLike) -> str:
     """The folder that a file's relative paths start from. Links are followed, since `..` follows them."""
     folder = os.fspath(epath.Path(path).parent)

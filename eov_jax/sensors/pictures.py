@@ -32,7 +32,7 @@ _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "GIF", "TIFF")
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # `Limits` is the guard
 # What Pillow says of a TIFF that it cannot read is noise: rasterio gets the file next.
 warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")
-logging.getLogger("PIL.TiffImagePlugin").addHandler(logging.NullHandler())
+logging.getLogger("PIL.TiffImagePlugin").setLevel(logging.CRITICAL)
 
 
 class PictureLayer:

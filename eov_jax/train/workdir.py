@@ -3,7 +3,6 @@
 import fcntl
 import json
 import logging
-import os
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -15,7 +14,7 @@ from etils import epath
 from jax.experimental.multihost_utils import broadcast_one_to_all
 
 from eov_jax.config import TrainConfig
-from eov_jax.data.files import is_remote, staged
+from eov_jax.data.files import absolute, is_remote, staged
 from eov_jax.data.sources import Source
 from eov_jax.errors import EovError, check_version
 from eov_jax.sharding.hosts import any_host, barrier, is_leader
@@ -38,7 +37,7 @@ _FREE_KEYS: dict[str, Any] = {
 
 class Workdir:
     def __init__(self, path: epath.PathLike) -> None:
-        self.path = epath.Path(path if is_remote(path) else os.path.abspath(path))
+        self.path = absolute(path)
         self._manifest = self.path / "run.json"
         self._earlier: dict[str, Any] | None = None
         if self._manifest.exists():

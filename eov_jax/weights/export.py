@@ -156,6 +156,10 @@ def _settings_files(model: StoredModel) -> dict[str, Json]:
         "image_token_id": token(template.image),
     }
     if not is_stock(config):
+        network[OWN_KEY] |= {
+            "end_id": token(template.turn_end),
+            "marker_ids": [*map(token, template.markers)],
+        }
         network |= {
             "model_type": f"{OWN_KEY}_{config.family}",
             "architectures": [f"Eov{stem}ForConditionalGeneration"],

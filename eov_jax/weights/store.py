@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from orbax.checkpoint import v1 as ocp
 
+from eov_jax.data.files import absolute
 from eov_jax.errors import EovError
 from eov_jax.model.network import Params
 from eov_jax.sharding.rules import shard_weight, weight_sharding
@@ -42,9 +43,9 @@ class OrbaxWeights(Weights):
     """One item of a checkpoint. Every host makes the same calls."""
 
     def __init__(self, path: epath.Path, item: str = "state") -> None:
-        self.path, self.item = path, item
+        self.path, self.item = absolute(path), item
         with self._reading():
-            stored = ocp.metadata(path, checkpointable_name=item).metadata
+            stored = ocp.metadata(self.path, checkpointable_name=item).metadata
             self.specs = {name: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for name, leaf in stored.items()}
 
     def read(self, names: Sequence[str]) -> dict[str, np.ndarray]:
@@ -79,16 +80,16 @@ class OrbaxWeights(Weights):
 def save_weights(path: epath.Path, params: Params) -> None:
     """Each host writes the shards that it holds."""
     with writing_context():
-        ocp.save(path, dict(params))
+        ocp.save(absolute(path), dict(params))
 
 
 def stream_weights(path: epath.Path, groups: Iterable[Params]) -> None:
     """The same checkpoint, from one process that holds one group at a time."""
     with writing_context():
         for group in groups:
-            ocp.partial.save(path, group)
+            ocp.partial.save(absolute(path), group)
             del group  # before the next is read
-        ocp.partial.finalize(path)
+        ocp.partial.finalize(absolute(path))
 
 
 def in_shards(specs: Specs, limit: int = SHARD_BYTES) -> list[list[str]]:

@@ -16,6 +16,7 @@ from safetensors.numpy import load_file, save_file
 from eov_jax.cli.main import app
 from eov_jax.config import MeshConfig, WindowConfig
 from eov_jax.errors import EovError
+from eov_jax.infer.model import Model
 from eov_jax.prompt.messages import Message, Panel
 from eov_jax.prompt.prompter import Prompter
 from eov_jax.sensors.media import as_media
@@ -134,7 +135,9 @@ def test_generation_in_a_padded_batch_follows_the_full_forward_pass(exported):
     ]
     options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True}
     batch = processor.apply_chat_template(chats, **options)
-    output = model.generate(**batch, max_new_tokens=3, output_scores=True, return_dict_in_generate=True)
+    output = model.generate(
+        **batch, grammar=False, max_new_tokens=3, output_scores=True, return_dict_in_generate=True
+    )
     scores = torch.stack(output.scores, dim=1)
     assert scores[..., exported.config.token_count :].isneginf().all()
     for row, chat in enumerate(chats):
@@ -149,6 +152,26 @@ def test_generation_in_a_padded_batch_follows_the_full_forward_pass(exported):
                 alone[key] = torch.cat([alone[key], tail], dim=1)
         logits = model(**alone).logits[0, -3:, : exported.config.token_count].detach()
         np.testing.assert_allclose(scores[row, :, : exported.config.token_count], logits, rtol=0, atol=1e-4)
+
+
+def test_generation_follows_the_grammar_as_our_engine_does(exported):
+    picture, vocabulary = make_probe(exported.prompter).stills[0], exported.prompter.vocabulary
+    # A head that knows only spatial tokens, so that nearly every choice is the grammar's.
+    table = "decoder.embedding" if exported.config.decoder.tied else "decoder.head"
+    params = exported.params | {table: exported.params[table].copy()}
+    params[table][: vocabulary.first_id] *= 0.01
+    model = in_torch(exported.folder)[0]
+    model.get_output_embeddings().weight.data[:] = torch.from_numpy(params[table])
+    ours = Model(exported.config, exported.prompter.tokenizer, params).ask(picture, "Where?", max_tokens=40)
+    content = [{"type": "image", "image": picture}, {"type": "text", "text": "Where?"}]
+    inputs = exported.processor.apply_chat_template(
+        [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=True, return_dict=True
+    )
+    held, free = (
+        tuple(model.generate(**inputs, grammar=grammar, max_new_tokens=40)[0, ours.prompt_tokens :].tolist())
+        for grammar in (True, False)
+    )
+    assert held == ours.tokens != free and set(held) & set(vocabulary.coordinates)
 
 
 def test_the_processor_gives_our_ids_and_shapes(exported):

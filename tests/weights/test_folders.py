@@ -289,3 +289,11 @@ def test_only_a_name_that_cannot_be_a_path_goes_to_the_hub(theirs, monkeypatch):
         open_model("owner/other")
     with pytest.raises(EovError, match="theirs/typo does not exist"):
         open_model("theirs/typo")
+
+
+def test_relative_paths_save_open_and_convert(ours, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = open_model(ours)
+    save_model("runs/saved", model.config, model.tokenizer, PARAMS)
+    to_orbax(open_model("runs/saved"), "copy")
+    assert open_model("copy").fingerprint == model.fingerprint

@@ -19,6 +19,8 @@ from transformers import (
 )
 from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionEmbeddings
 
+from .generation_eov import FollowsGrammar
+
 
 class LowRank(nn.Module):
     def __init__(self, width: int, rank: int) -> None:
@@ -77,7 +79,7 @@ class EovQwen3VLVisionModel(Qwen3VLVisionModel):
         return output
 
 
-class EovQwen3VLForConditionalGeneration(Qwen3VLForConditionalGeneration):
+class EovQwen3VLForConditionalGeneration(FollowsGrammar, Qwen3VLForConditionalGeneration):
     config: EovQwen3VLConfig
 
     def __init__(self, config: EovQwen3VLConfig) -> None:
@@ -153,7 +155,7 @@ class EovIdefics3Model(Idefics3Model):
         return torch.cat([place(main), *(place(features) - text for features in deepstack)], dim=-1)
 
 
-class EovIdefics3ForConditionalGeneration(Idefics3ForConditionalGeneration):
+class EovIdefics3ForConditionalGeneration(FollowsGrammar, Idefics3ForConditionalGeneration):
     config: EovIdefics3Config
 
     def __init__(self, config: EovIdefics3Config) -> None:
