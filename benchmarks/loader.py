@@ -33,10 +33,13 @@ def loader_of(paths, repeats=1):
 
     from eov_jax.data.sources import Source, open_source
     from eov_jax.prompt.prompter import Prompter
+    from eov_jax.sharding.allocator import keep_freed_memory
     from eov_jax.train.corpus import Corpus
     from eov_jax.train.recipe import load_config
     from eov_jax.train.start import starting_model
     from eov_jax.weights.known import QWEN3_VL_2B
+
+    keep_freed_memory()
 
     class Repeated(Source):
         def __init__(self, path):

@@ -1,5 +1,6 @@
 """The validated settings: `ModelConfig` is stored with a model, and `TrainConfig` describes a run."""
 
+import math
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -134,6 +135,9 @@ class ModelConfig(Settings):
     def _check(self) -> Self:
         if self.deepstack and len(self.encoder.taps) > self.decoder.depth:
             raise ValueError(f"DeepStack needs a decoder layer for each of {len(self.encoder.taps)} taps")
+        side, unit = math.isqrt(self.pixels.max_area), self.encoder.patch * self.encoder.merge
+        if self.pixels.square and (side**2 != self.pixels.max_area or side % unit):
+            raise ValueError(f"pixels.max_area must be the square of a multiple of {unit}, for this model")
         return self
 
 

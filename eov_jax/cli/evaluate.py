@@ -2,11 +2,11 @@
 
 import json
 import logging
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from eov_jax.cli import hosts
+from eov_jax.cli import ask, hosts
 
 if TYPE_CHECKING:
     from eov_jax.evaluate.run import Scoring
@@ -27,15 +27,14 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print every metric, as
 
 
 def evaluate(
-    model: Annotated[str, typer.Argument(help="A model folder, a Hugging Face folder or a Hub id.")],
+    model: ask.ModelArgument,
     data: Annotated[list[str], typer.Argument(help="Records; or, with --protocol, the benchmark's files.")],
     out: Annotated[str, typer.Option(help="The folder for scores.json, predictions.jsonl and report.html.")],
     task: Annotated[list[str] | None, typer.Option(help="Ask only this task; may be repeated.")] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="The most records to take from each DATA.")] = None,
     max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens in an answer.")] = 1024,
-    precision: Annotated[
-        Literal["float32", "bfloat16"] | None, typer.Option(help="By default the device's.")
-    ] = None,
+    precision: ask.PrecisionOption = None,
+    tensor: ask.TensorOption = 1,
     protocol: ProtocolOption = None,
     judge: JudgeOption = None,
     judge_model: JudgeModelOption = None,
@@ -50,6 +49,7 @@ def evaluate(
 ) -> None:
     """Score a model on labelled records."""
     import eov_jax
+    from eov_jax.config import MeshConfig
     from eov_jax.data.tasks.names import check_tasks
     from eov_jax.evaluate import run
     from eov_jax.sharding.hosts import is_leader, join
@@ -59,7 +59,7 @@ def evaluate(
     scoring = _scoring(protocol, judge, judge_model, meteor, boxes)
     join(distributed, coordinator, processes, process_id, host_timeout)
     sources = run.open_sources(run.import_benchmark(data, scoring.protocol, out))
-    loaded = eov_jax.load(model, precision=precision)
+    loaded = eov_jax.load(model, precision, MeshConfig(tensor=tensor))
     scores = run.evaluate(
         loaded, sources, out, tasks=task, limit=limit, max_tokens=max_tokens, scoring=scoring
     )

@@ -1,14 +1,14 @@
 """`eov scan`: a whole scene, onto the map."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
-from eov_jax.cli import media
+from eov_jax.cli import ask, media
 
 
 def scan(
-    model: Annotated[str, typer.Argument(help="A model folder, a Hugging Face folder or a Hub id.")],
+    model: ask.ModelArgument,
     files: Annotated[
         list[str], typer.Argument(metavar="SCENE...", help="Files or product folders of one place.")
     ],
@@ -24,17 +24,17 @@ def scan(
         float | None, typer.Option(min=0, max=1, help="The least score; by default the model's.")
     ] = None,
     max_tokens: Annotated[int, typer.Option(min=1, help="The longest answer for one window.")] = 512,
-    precision: Annotated[
-        Literal["float32", "bfloat16"] | None, typer.Option(help="By default it suits the device.")
-    ] = None,
+    precision: ask.PrecisionOption = None,
+    tensor: ask.TensorOption = 1,
 ) -> None:
     """Ask one question of every window of a scene, and merge the answers. Run it again to resume."""
     import eov_jax
+    from eov_jax.config import MeshConfig
     from eov_jax.infer.scan_job import scan_to_files
     from eov_jax.sensors.scene import open_scene
 
     described = media.describe(files, sensor, bands, units, date, scale, offset)
     open_scene(described)  # a mistake in the files shows before the weights load
-    loaded = eov_jax.load(model, precision=precision)
+    loaded = eov_jax.load(model, precision, MeshConfig(tensor=tensor))
     scene = open_scene(described, loaded.config.sensors)
     print(f"{out}: {scan_to_files(loaded, scene, question, out, threshold, max_tokens).summary}")

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from eov_jax.cli.ask import PrecisionOption
 from eov_jax.cli.hosts import (
     HOST_TIMEOUT,
     CoordinatorOption,
@@ -27,6 +28,7 @@ def train(
     data: Annotated[list[str] | None, typer.Option(metavar="FILE", help="Records to train on.")] = None,
     val: Annotated[list[str] | None, typer.Option(metavar="FILE", help="Records to validate on.")] = None,
     assignments: SetOption = None,
+    precision: PrecisionOption = None,
     distributed: DistributedOption = False,
     coordinator: CoordinatorOption = None,
     processes: ProcessesOption = None,
@@ -38,7 +40,8 @@ def train(
     from eov_jax.train.recipe import load_config
 
     keep_freed_memory()
-    settings = load_config(config, assignments or (), data or (), val or ())
+    changes = [*(assignments or ()), *([f"precision={precision}"] if precision else ())]
+    settings = load_config(config, changes, data or (), val or ())
 
     from eov_jax.evaluate.scores import format_scores
     from eov_jax.sharding.hosts import is_leader, join

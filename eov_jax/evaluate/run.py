@@ -59,7 +59,7 @@ def evaluate(
     of `data`, and `metrics_log` is the metrics.jsonl whose losses the report plots.
     """
     from eov_jax.evaluate.answering import Survey
-    from eov_jax.sharding.hosts import is_leader
+    from eov_jax.sharding.hosts import barrier, is_leader
 
     tasks = tasks or scoring.protocol.tasks or None
     sources = open_sources(data)
@@ -68,10 +68,13 @@ def evaluate(
     if not rows:
         wanted = f"the tasks {', '.join(tasks)}" if tasks else "the default tasks"
         raise EovError(f"{', '.join(source.name for source in sources)} gave no question of {wanted}")
-    if not is_leader():
-        return _finish(rows, Scoring(scoring.protocol, boxes=scoring.boxes))
-    _write_predictions(out, rows)  # at once, so that no later failure loses the answers
-    return _finish(rows, scoring, out, sources, model.config.sensors, metrics_log)
+    if is_leader():
+        _write_predictions(out, rows)  # at once, so that no later failure loses the answers
+        scores = _finish(rows, scoring, out, sources, model.config.sensors, metrics_log)
+    else:
+        scores = _finish(rows, Scoring(scoring.protocol, boxes=scoring.boxes))
+    barrier("the report")  # a host that left early would soon take the leader with it
+    return scores
 
 
 def rescore(

@@ -42,7 +42,7 @@ class Checkpoints:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._writing():
+        with self._blaming("write"):
             self._checkpointer.close()
 
     def save(self, state: State, place: Place) -> None:
@@ -59,7 +59,7 @@ class Checkpoints:
         }
         arrays = jax.tree.leaves(state)
         in_host_memory = all(device.platform == "cpu" for device in arrays[0].devices())
-        with self._writing():
+        with self._blaming("write"):
             self._checkpointer.save_checkpointables_async(place.step, items, force=True)
         if in_host_memory and sum(array.nbytes for array in arrays) > _LARGE_STATE:
             self.wait()
@@ -67,28 +67,32 @@ class Checkpoints:
         self.latest_step = place.step
 
     def wait(self) -> None:
-        with self._writing():
+        with self._blaming("write"):
             self._checkpointer.wait()
 
-    def restore(self, abstract: State) -> tuple[State, Place]:
-        place = self._checkpointer.load_checkpointables(self.latest_step, {"place": None})["place"]
+    def place(self) -> Place:
+        with self._blaming("read"):
+            place = self._checkpointer.load_checkpointables(self.latest_step, {"place": None})["place"]
         check_version(f"the checkpoint of step {self.latest_step}", place.pop("version"), CHECKPOINT_VERSION)
+        return Place(**place | {"cursors": np.int32(place["cursors"])})
+
+    def restore(self, abstract: State) -> State:
         wanted = {"params": abstract.trained | abstract.frozen, "optimizer": _by_path(abstract.optimizer)}
-        items = self._checkpointer.load_checkpointables(self.latest_step, wanted)
+        with self._blaming("read"):
+            items = self._checkpointer.load_checkpointables(self.latest_step, wanted)
         trained, frozen = ({name: items["params"][name] for name in part} for part in abstract[:2])
         moments = [items["optimizer"][path] for path in wanted["optimizer"]]
-        optimizer = jax.tree.unflatten(jax.tree.structure(abstract.optimizer), moments)
-        return State(trained, frozen, optimizer), Place(**place | {"cursors": np.int32(place["cursors"])})
+        return State(trained, frozen, jax.tree.unflatten(jax.tree.structure(abstract.optimizer), moments))
 
     @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _blaming(self, verb: str) -> Iterator[None]:
         """A save fails in the background, and Orbax raises that at the next call."""
         try:
             yield
         except Exception as error:  # Orbax and TensorStore share no error type
             cause = str(error).split(" [source locations")[0][-400:]
             raise EovError(
-                f"cannot write a checkpoint in {self._folder}: {cause}. The earlier ones are kept"
+                f"cannot {verb} a checkpoint in {self._folder}: {cause}. The earlier ones are kept"
             ) from error
 
 

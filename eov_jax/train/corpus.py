@@ -78,7 +78,8 @@ class Corpus:
     @cached_property
     def signature(self) -> str:
         """Of all that decides which segment a lane's cursor points to."""
-        keys: dict[str, Any] = dict.fromkeys(("seed", "questions"), True)
+        keys: dict[str, Any] = dict.fromkeys(("seed", "questions", "pixels", "sensors"), True)
+        keys["method"] = {"mask_frame"}
         keys |= {"batch": {"rows", "row_tokens"}, "sources": {"__all__": {"weight", "stages"}}}
         prints = [source.fingerprint for source in self.sources.values()]
         return hashlib.sha256(f"{self._config.model_dump_json(include=keys)}{prints}".encode()).hexdigest()

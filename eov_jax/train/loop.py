@@ -57,7 +57,7 @@ class Loop:
                 problem = None
                 try:
                     batch, cursors = next(batches)
-                except EovError as error:
+                except (EovError, OSError) as error:
                     problem = error
                 # Hosts stop together, at a step that all of them can save.
                 if any_host(problem is not None or self.stop.is_set()):
@@ -112,7 +112,7 @@ class Loop:
         self.metrics.flush()
         self.checkpoints.save(state, place._replace(cursors=all_cursors(place.cursors)))
 
-    def _save_and_stop(self, state: State, place: Place, problem: EovError | None) -> BaseException:
+    def _save_and_stop(self, state: State, place: Place, problem: Exception | None) -> BaseException:
         self._save(state, place)
         self.checkpoints.wait()
         saved = f"Progress is saved at step {place.step}; the same command resumes."

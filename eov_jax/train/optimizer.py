@@ -30,7 +30,7 @@ def make_optimizer(
 
     def hasten_new(updates: Params, _: Params | None) -> Params:
         hastened = dict(updates)
-        for name in new_rows.keys() & updates.keys():
+        for name in sorted(new_rows.keys() & updates.keys()):  # every host must trace the same program
             is_new = jnp.indices(updates[name].shape, sparse=True)[0] >= new_rows[name]
             hastened[name] *= jnp.where(is_new, settings.new_rate_factor, 1.0)
         return hastened

@@ -24,7 +24,8 @@ def load_config(
         stem = Path(path).stem.replace(".", "_")
         names = (stem, *(f"{stem}_{number}" for number in range(2, len(sources) + 2)))
         sources[next(free for free in names if free not in sources)] = {"path": path}
-    values["validation"] = [*values.get("validation", ()), *validation]
+    if not isinstance(own := values.get("validation", ()), str):  # which validation refuses by name
+        values["validation"] = [*own, *validation]
     return _validated(name, values, assignments)
 
 
@@ -52,9 +53,9 @@ def _read(name: str) -> dict[str, Any]:
         )
     try:
         config = runpy.run_path(name)["get_config"]()
+        return config if isinstance(config, dict) else config.to_dict()
     except Exception as error:  # the user's own code, so whatever it raises is theirs to mend
         raise EovError(f"config {name}: get_config() failed with {error!r}") from None
-    return config if isinstance(config, dict) else config.to_dict()
 
 
 def _assign(values: dict[str, Any], assignment: str) -> None:

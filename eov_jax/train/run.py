@@ -10,7 +10,7 @@ from typing import NamedTuple
 from etils import epath
 from jax.sharding import Mesh
 
-from eov_jax.config import QuestionConfig, TrainConfig
+from eov_jax.config import MeshConfig, QuestionConfig, TrainConfig
 from eov_jax.data.files import is_remote
 from eov_jax.data.loader import first_cursors
 from eov_jax.data.simulator import write_simulated
@@ -49,7 +49,7 @@ def train(config: TrainConfig, path: epath.PathLike) -> Scores | None:
     with workdir.held(), stopping_at_once():
         validation = open_sources(config.validation)
         with Checkpoints(workdir.path / "checkpoints", config.keep_checkpoints) as checkpoints:
-            start = _start(config, workdir, checkpoints.latest_step)
+            start = _start(config, workdir, checkpoints)
             if not (validation or config.sources):
                 validation = _unseen_simulated_scenes(config, workdir)
             _train_stages(config, workdir, checkpoints, start, validation)
@@ -57,7 +57,7 @@ def train(config: TrainConfig, path: epath.PathLike) -> Scores | None:
         log.info("The model is in %s", workdir.path / "model")
         if not validation:
             return None
-        model = load(workdir.path / "model", config.precision)
+        model = load(workdir.path / "model", config.precision, MeshConfig(tensor=config.mesh.tensor))
         tasks = _scored_tasks(config.questions)
         return evaluate(model, validation, workdir.path / "eval", workdir.path / "metrics.jsonl", tasks=tasks)
 
@@ -71,8 +71,9 @@ class _Start(NamedTuple):
     mesh: Mesh
 
 
-def _start(config: TrainConfig, workdir: Workdir, resumed_step: int) -> _Start:
+def _start(config: TrainConfig, workdir: Workdir, checkpoints: Checkpoints) -> _Start:
     """Settles all that can be refused, before anything is compiled."""
+    resumed_step = checkpoints.latest_step
     origin = workdir.path / "checkpoints" / str(resumed_step) if resumed_step else config.init_from
     stored = open_model(origin) if origin else None
     base = stored.config if stored else config.architecture
@@ -81,7 +82,7 @@ def _start(config: TrainConfig, workdir: Workdir, resumed_step: int) -> _Start:
     accumulation_steps(config, mesh)
 
     corpus = Corpus(config, config.sensors or base.sensors)
-    workdir.check_unchanged(config, corpus.sources)
+    workdir.check_resumable(config, corpus.sources, resumed_step)
     model, tokenizer = starting_model(config, stored, corpus.texts)
     if resumed_step and weight_shapes(model) != weight_shapes(base):
         raise EovError(
@@ -90,6 +91,13 @@ def _start(config: TrainConfig, workdir: Workdir, resumed_step: int) -> _Start:
     model = model.model_copy(update={"windows": config.questions.windows if corpus.has_windows else None})
     prompter = Prompter(model, tokenizer)
     stages = corpus.plan(prompter)
+    if resumed_step:
+        stage = checkpoints.place().stage
+        if not any(plan.number == stage and resumed_step in plan.steps for plan in stages):
+            raise EovError(
+                f"the run is in stage {stage} at step {resumed_step}, which the stages' new lengths do not "
+                f"allow: set stage1.steps and stage2.steps to suit. {workdir.start_anew}"
+            )
 
     new = workdir.earlier_new_rows() if resumed_step else new_rows(model, base if stored else None)
     workdir.record(config, corpus.sources, new)
@@ -111,7 +119,7 @@ def _train_stages(
     stored, corpus, prompter, stages, trainer, mesh = start
     fresh = first_cursors(config.batch.rows)
     if checkpoints.latest_step:
-        state, place = checkpoints.restore(trainer.abstract_state())
+        state, place = checkpoints.restore(trainer.abstract_state()), checkpoints.place()
         log.info("Resuming after step %d.", place.step)
     else:
         state = trainer.new_state(initial_params(config, prompter.config, stored, mesh))

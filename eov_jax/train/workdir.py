@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 RUN_VERSION = 1
 _OUTPUTS = ("model", "stage1", "checkpoints", "metrics.jsonl", "eval")
+_OPTIMIZER_KEYS = ("method.train_encoder", "optimizer.kernels")
 # These change how a run is carried out or watched, not what it learns.
 _FREE_KEYS: dict[str, Any] = {
     **dict.fromkeys(("mesh", "precision", "scan_layers", "remat", "validation", "accept_changes"), True),
@@ -60,23 +61,33 @@ class Workdir:
                 raise EovError(f"another run is using {self.path}") from None
             yield
 
-    def check_unchanged(self, config: TrainConfig, sources: Mapping[str, Source]) -> None:
-        """A run that failed before it made anything leaves the folder free."""
-        if self._earlier is None or not self._outputs():
+    def check_resumable(self, config: TrainConfig, sources: Mapping[str, Source], resumed_step: int) -> None:
+        """A run that ended before its first checkpoint leaves the folder free for any recipe."""
+        if not resumed_step:
+            if models := [name for name in self._outputs() if name in ("model", "stage1")]:
+                raise EovError(
+                    f"{self.path} has a {models[0]} but no checkpoint to resume from, and training would "
+                    "replace it: choose another --workdir, or score it with `eov eval`"
+                )
+            return
+        if self._earlier is None:
             return
         before, now = _flat(self._earlier["recipe"]), _flat(_recipe(config, sources))
-        changes = [
-            f"{key} was {before.get(key)!r} and is {now.get(key)!r}"
-            for key in sorted(before.keys() | now.keys())
-            if before.get(key) != now.get(key)
-        ]
+        keys = [key for key in sorted(before.keys() | now.keys()) if before.get(key) != now.get(key)]
+        changes = "; ".join(f"{key} was {before.get(key)!r} and is {now.get(key)!r}" for key in keys)
+        if any(key in _OPTIMIZER_KEYS for key in keys):
+            raise EovError(f"{changes}, which the optimiser's saved state does not fit. {self.start_anew}")
         if changes and not config.accept_changes:
             raise EovError(
-                f"{self.path} holds a run with another recipe or other data: {'; '.join(changes)}. "
+                f"{self.path} holds a run with another recipe or other data: {changes}. "
                 "Choose another --workdir, or go on from its checkpoint with --set accept_changes=true"
             )
         if changes:
-            log.warning("Going on although %s.", "; ".join(changes))
+            log.warning("Going on although %s.", changes)
+
+    @property
+    def start_anew(self) -> str:
+        return f"To keep its weights, use a new --workdir and --set init_from={self.path}/checkpoints/STEP"
 
     def earlier_new_rows(self) -> dict[str, int]:
         """The first new row of each weight that the run's starting model lacked."""

@@ -1,4 +1,4 @@
-"""Real processes on loopback, killed and resumed. EOV_KILLS=20 gives the long form."""
+"""Real processes on loopback, killed and resumed. EOV_KILLS and EOV_KILL_PROCESSES change the first test."""
 
 import os
 import random
@@ -18,7 +18,8 @@ from eov_jax.weights.folder import open_model
 from tests.runs import logged, minute_run, write_boxes
 
 KILLS = int(os.environ.get("EOV_KILLS", 2))
-STEPS = 12 + 6 * KILLS
+PROCESSES = int(os.environ.get("EOV_KILL_PROCESSES", 2))
+STEPS = 12 + KILLS * (6 if PROCESSES == 2 else 15)  # one process gets further before each kill
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +86,7 @@ def is_saving(workdir):
 @pytest.fixture(scope="module")
 def uninterrupted(recipe, tmp_path_factory):
     workdir = tmp_path_factory.mktemp("uninterrupted")
-    with job(recipe, workdir, 2) as hosts:
+    with job(recipe, workdir, PROCESSES) as hosts:
         ending(hosts, 0)
     assert len(logged(workdir)) == STEPS
     assert set(logged(workdir, "loss_by_sensor")[-1][2]) == {"optical", "sar"}
@@ -95,7 +96,7 @@ def uninterrupted(recipe, tmp_path_factory):
 def test_kills_at_random_moments_change_no_bit(recipe, uninterrupted, tmp_path):
     dice, inside_a_save = random.Random(0), 0
     for kill in range(KILLS):
-        with job(recipe, tmp_path, 2) as hosts:
+        with job(recipe, tmp_path, PROCESSES) as hosts:
             if kill % 5 == 4:  # anywhere in starting, restoring or compiling
                 time.sleep(dice.uniform(3, 8))
                 continue
@@ -106,11 +107,11 @@ def test_kills_at_random_moments_change_no_bit(recipe, uninterrupted, tmp_path):
                 wait_until(lambda: is_saving(tmp_path), hosts)
         inside_a_save += is_saving(tmp_path)
     assert inside_a_save and saved_step(tmp_path) < STEPS
-    with job(recipe, tmp_path, 2) as hosts:
+    with job(recipe, tmp_path, PROCESSES) as hosts:
         wait_for_a_save(tmp_path, hosts)
-        hosts[1].send_signal(signal.SIGTERM)
+        hosts[-1].send_signal(signal.SIGTERM)
         assert all(f"saved at step {saved_step(tmp_path)};" in text for text in ending(hosts, 143))
-    with job(recipe, tmp_path, 2) as hosts:
+    with job(recipe, tmp_path, PROCESSES) as hosts:
         ending(hosts, 0)
     assert logged(tmp_path) == logged(uninterrupted)
     assert open_model(tmp_path).fingerprint == open_model(uninterrupted).fingerprint

@@ -1,6 +1,7 @@
 import json
 import logging
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -83,6 +84,25 @@ def test_another_runs_folder_is_left_alone(data, finished, tmp_path, no_training
     (tmp_path / "model" / "precious").touch()
     with pytest.raises(EovError, match="not this run's"):
         train(minute_run(*data), tmp_path)
+
+
+def test_a_model_whose_checkpoints_are_gone_is_not_trained_over(data, finished, tmp_path, no_training):
+    shutil.copytree(finished, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
+    with pytest.raises(EovError, match="no checkpoint to resume from"):
+        train(minute_run(*data), tmp_path / "run")
+
+
+def test_accepted_changes_lengthen_a_run_but_never_rewind_its_stage(data, finished, tmp_path):
+    workdir = shutil.copytree(finished, tmp_path / "run")
+    for changes, message in (
+        ({"stage1": {"steps": 9}}, "in stage 2 at step 8"),
+        ({"method": {"train_encoder": True}}, "saved state does not fit"),
+    ):
+        with pytest.raises(EovError, match=message):
+            train(minute_run(*data, accept_changes=True, **changes), workdir)
+    assert (workdir / "run.json").read_text() == (finished / "run.json").read_text()
+    train(minute_run(*data, accept_changes=True, stage2={"steps": 6}), workdir)
+    assert logged(workdir)[:8] == logged(finished) and len(logged(workdir)) == 10
 
 
 def test_a_missing_image_stops_the_run_by_name_and_it_resumes_once_mended(finished, tmp_path):

@@ -23,6 +23,8 @@ _EARTHMIND_FOLDERS: dict[Sensor, str] = {"optical": "rgb/img", "sar": "sar/img"}
 def _question(
     where: str, file: str, question: str, answer: object, task: str | None, group: str | None
 ) -> Chat:
+    if not question.strip():
+        raise ValueError("the question is empty")
     turns = [("user", question.strip()), ("assistant", "" if answer is None else str(answer).strip())]
     return Chat(where, (file.strip(),), turns, task, group or None)
 
