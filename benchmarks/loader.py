@@ -27,7 +27,7 @@ SETS = {
 }
 
 
-def loader_of(paths, repeats=1):
+def loader_of(paths, repeats=1, changes=()):
     """As `eov train 2b` makes it for stage 2."""
     import numpy as np
 
@@ -53,7 +53,9 @@ def loader_of(paths, repeats=1):
         def _read(self, index):
             return self.once[index % len(self.once)]
 
-    config = load_config("2b", ["text_tokens=8000"], paths).model_copy(update={"architecture": QWEN3_VL_2B})
+    config = load_config("2b", ["text_tokens=8000", *changes], paths).model_copy(
+        update={"architecture": QWEN3_VL_2B}
+    )
     with patch("eov_jax.train.corpus.open_source", Repeated):
         corpus = Corpus(config, QWEN3_VL_2B.sensors)
     return corpus.plan(Prompter(*starting_model(config, None, corpus.texts)))[-1].loader
@@ -102,13 +104,14 @@ def print_speed(folder, path):
                 yield record.model_copy(update={"media": (media,), "objects": inside})
 
     write_records(f"{folder}/crops.jsonl", crops())
-    lane = Lane(loader_of([f"{folder}/crops.jsonl"]), 0, first_cursors(1)[0])
-    lane.next_row()
-    start = time.process_time()
-    answers, _, _, patches, *_ = np.sum([lane.next_row().counts for _ in range(200)], 0)
-    images = patches / 1024
-    rate = images / (time.process_time() - start)
-    print(f"{rate:.0f} images a second of CPU, with {answers / images:.0f} questions each")
+    for changes in (), ("questions.other_tasks=0", "questions.tasks.detect=1", "questions.tasks.count=1"):
+        lane = Lane(loader_of([f"{folder}/crops.jsonl"], changes=changes), 0, first_cursors(1)[0])
+        lane.next_row()
+        start = time.process_time()
+        answers, _, _, patches, *_ = np.sum([lane.next_row().counts for _ in range(100)], 0)
+        images = patches / 1024
+        rate = images / (time.process_time() - start)
+        print(f"{rate:.0f} images a second of CPU, with {answers / images:.0f} questions each")
 
 
 def main():

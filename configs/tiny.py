@@ -6,6 +6,7 @@ from ml_collections import ConfigDict
 def get_config() -> ConfigDict:
     encoder = {"width": 64, "depth": 3, "heads": 2, "mlp_width": 192, "taps": (0, 1, 2)}
     patches = {"patch": 8, "frames": 2, "merge": 2, "position_side": 12}
+    # With three layers, the third DeepStack merger comes after the last attention and has no effect.
     decoder = {"width": 128, "depth": 3, "heads": 2, "kv_heads": 1, "head_width": 64, "mlp_width": 256}
     config = ConfigDict()
     config.architecture = ConfigDict(

@@ -40,7 +40,7 @@ def empty_row(shape: RowShape, encoder: EncoderConfig) -> Batch:
 
 def build_row(segments: Sequence[Segment], shape: RowShape, prompter: Prompter) -> Batch:
     encoder = prompter.config.encoder
-    row = empty_row(shape, encoder)
+    row = empty_row(shape._replace(strips=0), encoder)
     pictures: list[Patches] = []
     offsets: list[int] = []
     used: list[int] = []
