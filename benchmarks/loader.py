@@ -106,7 +106,8 @@ def print_speed(folder, path):
     write_records(f"{folder}/crops.jsonl", crops())
     for changes in (), ("questions.other_tasks=0", "questions.tasks.detect=1", "questions.tasks.count=1"):
         lane = Lane(loader_of([f"{folder}/crops.jsonl"], changes=changes), 0, first_cursors(1)[0])
-        lane.next_row()
+        for _ in range(70):  # until the cache of pictures is full, and memory stops growing
+            lane.next_row()
         start = time.process_time()
         answers, _, _, patches, *_ = np.sum([lane.next_row().counts for _ in range(100)], 0)
         images = patches / 1024
