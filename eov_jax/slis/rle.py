@@ -8,7 +8,7 @@ import numpy as np
 from .shapes import Box, Shape
 
 if TYPE_CHECKING:
-    from jaxtyping import Bool, Float
+    from jaxtyping import Bool
 
 Run = tuple[bool, int]  # value, length
 
@@ -19,7 +19,7 @@ def pool(shape: Shape, frame: Box, grid: int) -> "Bool[np.ndarray, 'grid grid']"
     x1, y1, x2, y2 = shape.coordinates
     rows = _membership(shape.cells.shape[0], (y1, y2), grid, (frame[1], frame[3]))
     columns = _membership(shape.cells.shape[1], (x1, x2), grid, (frame[0], frame[2]))
-    return rows @ shape.cells.astype(np.float32) @ columns.T > 0
+    return _any_member(_any_member(shape.cells, rows).T, columns).T
 
 
 def to_runs(cells: "Bool[np.ndarray, 'grid grid']") -> list[Run]:
@@ -38,9 +38,19 @@ def from_runs(runs: Sequence[Run], grid: int) -> "Bool[np.ndarray, 'grid grid'] 
     return np.repeat([value for value, _ in runs], lengths).reshape(grid, grid)
 
 
+def _any_member(
+    values: "Bool[np.ndarray, 'pixels other']", members: "Bool[np.ndarray, 'cells pixels']"
+) -> "Bool[np.ndarray, 'cells other']":
+    """A cell's pixels are consecutive. A matrix product would leave BLAS's threads spinning."""
+    counts = np.zeros((len(values) + 1, values.shape[1]), np.int32)
+    np.cumsum(values, 0, out=counts[1:])
+    first = members.argmax(1)
+    return counts[first + members.sum(1)] > counts[first]
+
+
 def _membership(
     pixels: int, span: tuple[float, float], cells: int, frame: tuple[float, float]
-) -> "Float[np.ndarray, 'cells pixels']":
+) -> "Bool[np.ndarray, 'cells pixels']":
     """A pixel and a cell belong together if either holds the other's centre, so small masks stay exact."""
     pixel_side, cell_side = (span[1] - span[0]) / pixels, (frame[1] - frame[0]) / cells
     pixel_centres = span[0] + (np.arange(pixels) + 0.5) * pixel_side
@@ -49,4 +59,4 @@ def _membership(
         together = np.arange(cells)[:, None] == np.floor((pixel_centres - frame[0]) / cell_side)
     else:
         together = np.floor((cell_centres - span[0]) / pixel_side)[:, None] == np.arange(pixels)
-    return together.astype(np.float32)
+    return together
