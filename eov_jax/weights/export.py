@@ -149,7 +149,7 @@ def _settings_files(model: StoredModel) -> dict[str, Json]:
     token, stem = model.tokenizer.token_to_id, STOCK_CLASSES[config.family]
     ends = {"eos_token_id": token(template.turn_end), "pad_token_id": token(template.padding)}
     dtypes = Counter(spec.dtype.name for spec in model.weights.specs.values())
-    network = to_torch(config) | ends
+    network: Json = to_torch(config) | ends
     network |= {
         "architectures": [f"{stem}ForConditionalGeneration"],
         "dtype": next(iter(dtypes)) if len(dtypes) == 1 else "float32",
