@@ -166,8 +166,9 @@ def describe_model(
     description = _Description(version=FORMAT_VERSION, fingerprint=fingerprint, model=config)
     texts = {"tokenizer.json": tokenizer.to_str(), DESCRIPTION_FILE: description.model_dump_json(indent=2)}
     for name, text in texts.items():
-        with staged(path / name) as draft:
-            draft.write_text(text, encoding="utf-8")
+        if not (path / name).exists() or (path / name).read_bytes() != text.encode():
+            with staged(path / name) as draft:
+                draft.write_text(text, encoding="utf-8")
 
 
 def _write_folder(

@@ -60,7 +60,7 @@ def test_resumed_equals_uninterrupted_across_the_change_of_stage(data, finished,
 
     def write_then_stop(self, row):
         write(self, row)
-        if "loss" in row and row["step"] in (1, 4, 5):
+        if "loss" in row and row["step"] in (2, 4, 6):
             os.kill(os.getpid(), signal.SIGTERM)
 
     monkeypatch.setattr(MetricsLog, "write", write_then_stop)

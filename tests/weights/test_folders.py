@@ -258,10 +258,9 @@ def test_a_damaged_model_folder_is_an_error_and_leaves_no_output(ours, tmp_path)
 
 
 def test_a_changed_byte_is_caught_on_conversion(ours, tmp_path):
-    largest = max((path for path in ours.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
     marker = PARAMS["decoder.embedding"].tobytes()[:16]
-    assert marker in largest.read_bytes()
-    largest.write_bytes(largest.read_bytes().replace(marker, marker[::-1]))
+    (file,) = (path for path in ours.rglob("*") if path.is_file() and marker in path.read_bytes())
+    file.write_bytes(file.read_bytes().replace(marker, marker[::-1]))
     for conversion in (to_torch, to_orbax):
         with pytest.raises(EovError, match="damaged"):
             conversion(open_model(ours), tmp_path / "out")
