@@ -56,7 +56,7 @@ def make_optimizer(
 def _muon(momentum: float) -> optax.GradientTransformation:
     """Orthogonalised momentum, scaled to the size of Adam's updates so that both take one learning rate.
 
-    Optax's Muon loops over the matrices, which took a sixth of a small model's step.
+    Optax's Muon takes the matrices one by one; those of one shape are faster as a stack.
     """
 
     def orthogonalise(updates: Params, _: Params | None) -> Params:

@@ -220,6 +220,25 @@ def test_each_stage_warms_up_and_decays_and_new_rows_learn_faster():
     np.testing.assert_allclose(updates["table"][:, 0] / updates["old"][0], [1, 1, 10], rtol=1e-5)
 
 
+def test_muon_equals_optaxs_on_matrices_of_shared_and_other_shapes():
+    rng = np.random.default_rng(0)
+    shapes = {"a.kernel": (8, 24), "b.kernel": (8, 24), "c.kernel": (16, 4)}
+    steps = [{name: jnp.float32(rng.normal(size=shape)) for name, shape in shapes.items()} for _ in range(3)]
+    settings = OptimizerConfig(
+        kernels="muon", learning_rate=1, final_rate=1, warmup=0, weight_decay=0, clip_norm=1e9
+    )
+    ours, state = (optimizer := make_optimizer(settings, [3], {})).update, optimizer.init(steps[0])
+    # Optax corrects the momentum's bias and we do not, so it is given ours and asked for none.
+    momentum, theirs = optax.trace(settings.beta1, nesterov=True), optax.contrib.scale_by_muon(beta=0.0)
+    traces = momentum.init(steps[0])
+    for gradients in steps:
+        found, state = ours(gradients, state, gradients)
+        directions, traces = momentum.update(gradients, traces)
+        for name, direction in directions.items():
+            expected = theirs.update(direction, theirs.init(direction))[0]
+            np.testing.assert_allclose(found[name], -0.2 * max(shapes[name]) ** 0.5 * expected, atol=1e-4)
+
+
 def test_the_2b_step_traces_on_abstract_inputs():
     assert sum(map(np.prod, weight_shapes(QWEN3_VL_2B).values())) == 2_127_532_032
     config = load_config("2b")
